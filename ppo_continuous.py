@@ -1,0 +1,895 @@
+"""PPO (Proximal Policy Optimization) for continuous actions, in one file.
+
+    python ppo_continuous.py
+    python ppo_continuous.py --env-id InvertedPendulum-v5 --total-timesteps 150000
+
+Each iteration:
+  1. Play `num_steps` steps in each of `num_envs` envs.
+  2. Estimate how much better each action did than the critic expected (GAE).
+  3. For a few epochs, make the better actions likelier, within a clip range, and fit the critic.
+
+Paper: Schulman et al. 2017, arXiv 1707.06347. Added to it: observations and rewards are normalised, time limits
+bootstrap, and gradients are clipped.
+
+Shapes: T steps, N envs, B real steps in a batch (at most T * N), obs_dim and act_dim flat sizes.
+"""
+
+import io
+import json
+import math
+import os
+import random
+import re
+import shlex
+import signal
+import sys
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, suppress
+from dataclasses import asdict, dataclass, fields, replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import gymnasium as gym
+import mujoco
+import numpy as np
+import torch
+import tyro
+from torch import Tensor, nn
+from tqdm import tqdm
+
+# ======================================================= Settings =====================================================
+
+SCRIPT = "ppo_continuous"
+DEFAULT_EPISODE_STEPS = 1000  # where the episodes of an env with no time limit are cut
+
+
+@dataclass
+class Args:
+    """Train a PPO agent on an env with continuous actions."""
+
+    clip_coef: float = 0.2
+    """how far an action's probability ratio may move from 1 and still be rewarded; higher takes bolder steps"""
+    clip_vloss: bool = False
+    """hold the critic's predictions within the same distance of their old values"""
+    norm_adv: bool = True
+    """scale each batch's advantages to mean 0 and standard deviation 1"""
+    ent_coef: float = 0.0
+    """weight of the entropy bonus; higher keeps the policy exploring"""
+    vf_coef: float = 0.5
+    """weight of the critic's loss"""
+    max_grad_norm: float = 0.5
+    """longer gradients are shortened to this length"""
+    target_kl: float | None = None
+    """skip the remaining epochs once an epoch's KL from the old policy passes this"""
+    update_epochs: int = 6
+    """passes over each batch; more learns more per step and takes longer"""
+    num_minibatches: int = 4
+    """gradient steps per pass"""
+    learning_rate: float = 6e-4
+    """Adam's step size"""
+    anneal_lr: bool = True
+    """lower the learning rate linearly to 0 over the run"""
+    gamma: float = 0.99
+    """discount per step; nearer 1 looks further ahead"""
+    gae_lambda: float = 0.95
+    """0 trusts the critic (less noise), 1 trusts the rewards that followed (less bias)"""
+    num_envs: int = 16
+    """envs played side by side"""
+    num_steps: int = 128
+    """steps per env in each iteration"""
+    hidden_dim: int = 64
+    """width of each of the two hidden layers"""
+    init_log_std: float = -1.0
+    """log of the initial action noise, where an action's bounds are -1 and 1; higher explores more"""
+    norm_reward: bool = True
+    """divide rewards by the running spread of the discounted return"""
+    norm_obs: bool = True
+    """standardise observations by their running mean and spread"""
+
+    env_id: str = "HalfCheetah-v5"
+    """a Gymnasium id, or module:Id for an env that a module in the working directory registers"""
+    total_timesteps: float = 1_000_000
+    """real env steps to train for, rounded up to whole iterations"""
+    env_kwargs: str = "{}"
+    """a JSON object for gym.make, such as '{"max_episode_steps": 300}'"""
+    seed: int = 1
+    """the same seed gives the same run"""
+    vectorization: Literal["auto", "sync", "async", "envpool"] = "auto"
+    """auto: an env's NumPy-batched form if usable, else sync; async: a process per env; envpool: C++ on all cores"""
+    cuda: bool = False
+    """put the networks on the GPU; small ones are faster on the CPU"""
+    exp_name: str = SCRIPT
+    """names the experiment in the run folder, reports and wandb"""
+    run_dir: str | None = None
+    """where to write the run; by default a new folder under runs/"""
+    resume: str | None = None
+    """continue the run in this folder with its saved settings; --total-timesteps may extend it"""
+    evaluate: str | None = None
+    """evaluate the run in this folder, with no training"""
+    eval_episodes: int = 20
+    """episodes in the final evaluation"""
+    eval_deterministic: bool = True
+    """evaluate with the most likely action instead of a sampled one"""
+    capture_video: bool = False
+    """save one evaluation episode as video.gif in the run folder"""
+    render: bool = False
+    """show one evaluation episode in a window"""
+    track: bool = False
+    """log to Weights & Biases"""
+    wandb_project_name: str = "single-file-rl"
+    """the wandb project for --track"""
+    wandb_entity: str | None = None
+    """the wandb team for --track; by default your own"""
+
+    def __post_init__(self) -> None:
+        require(self, "above 0", lambda x: x > 0, "clip_coef max_grad_norm target_kl")
+        require(self, "at least 0", lambda x: x >= 0, "ent_coef vf_coef")
+        require(self, "at least 1", lambda x: x >= 1, "num_steps")
+        require(self, "from 0 to 1", lambda x: 0 <= x <= 1, "gae_lambda")
+        require(self, "from -10 to 10", lambda x: -10 <= x <= 10, "init_log_std")
+        check_common_settings(self)
+
+
+# ======================================================= Networks =====================================================
+
+
+def mlp(inputs: int, hidden_dim: int, outputs: int, last_gain: float) -> nn.Sequential:
+    """Two ReLU layers. A small `last_gain` starts a policy with almost no preference between actions."""
+    layers = nn.Linear(inputs, hidden_dim), nn.Linear(hidden_dim, hidden_dim), nn.Linear(hidden_dim, outputs)
+    for layer, gain in zip(layers, (math.sqrt(2), math.sqrt(2), last_gain), strict=True):
+        nn.init.orthogonal_(layer.weight, gain)
+        nn.init.zeros_(layer.bias)
+    return nn.Sequential(layers[0], nn.ReLU(), layers[1], nn.ReLU(), layers[2])
+
+
+class Gaussian(NamedTuple):
+    """Independent normal distributions, written out because torch.distributions costs more than the network."""
+
+    mean: Tensor  # (..., act_dim)
+    log_std: Tensor  # (act_dim,)
+
+    def sample(self) -> Tensor:
+        noise = torch.randn(self.mean.shape).to(self.mean.device)  # the CPU's generator is the one that is saved
+        return self.mean + self.log_std.exp() * noise
+
+    def mode(self) -> Tensor:
+        return self.mean
+
+    def log_prob(self, actions: Tensor) -> Tensor:
+        distance = ((actions - self.mean) * (-self.log_std).exp()).square().sum(-1)
+        return -0.5 * distance - (self.log_std + 0.5 * math.log(2 * math.pi)).sum()
+
+    def entropy(self) -> Tensor:
+        return (self.log_std + 0.5 * math.log(2 * math.pi * math.e)).sum()
+
+
+class GaussianActor(nn.Module):
+    """The network gives the mean action. The noise around it is learned too, and is the same in every state."""
+
+    def __init__(self, obs_dim: int, space: gym.spaces.Box, hidden_dim: int, init_log_std: float) -> None:
+        super().__init__()
+        self.space = space
+        self.network = mlp(obs_dim, hidden_dim, space.low.size, last_gain=0.01)
+        self.log_std = nn.Parameter(torch.full((space.low.size,), float(init_log_std)))
+        # -1 and 1 stand for the bounds. Where a bound is infinite, 0 stands for the allowed value nearest to 0.
+        bounded, nearest = space.bounded_below & space.bounded_above, np.clip(np.float64(0), space.low, space.high)
+        low, high = np.where(bounded, space.low, nearest - 1), np.where(bounded, space.high, nearest + 1)
+        self.centre, self.radius = high / 2 + low / 2, high / 2 - low / 2
+
+    def forward(self, observations: Tensor) -> Gaussian:
+        return Gaussian(self.network(observations), self.log_std)
+
+    def to_env(self, actions: Tensor) -> np.ndarray:
+        """Only the env sees clipped actions: the update needs the density of what was really sampled."""
+        scaled = self.centre + self.radius * actions.cpu().numpy().reshape(actions.shape[:-1] + self.space.shape)
+        return np.asarray(np.minimum(np.maximum(scaled, self.space.low), self.space.high), self.space.dtype)
+
+
+class RunningMoments(nn.Module):
+    """Mean and standard deviation of everything seen so far, held in buffers so that they are saved with the agent."""
+
+    count: Tensor
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, *shape: int) -> None:
+        super().__init__()
+        self.register_buffer("count", torch.tensor(0))
+        self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
+        self.register_buffer("std", torch.ones(shape, dtype=torch.float64))
+
+    def update(self, values: np.ndarray) -> None:
+        """Pooled variance = the weighted mean of the two variances + the variance between the two means."""
+        self.count += len(values)
+        share = len(values) / int(self.count)
+        shift, variance = self.mean.new_tensor(values.mean(0)) - self.mean, self.mean.new_tensor(values.var(0))
+        self.mean += share * shift
+        pooled = (1 - share) * self.std**2 + share * variance + share * (1 - share) * shift**2
+        self.std = pooled.sqrt().clamp(min=1e-4)  # a constant must not be divided by 0
+
+    def centre_on_first(self, values: np.ndarray) -> None:
+        """Until there are statistics, a rough mean keeps observations far from 0 from saturating the network."""
+        if self.count == 0:
+            self.mean = self.mean.new_tensor(values.mean(0, dtype=np.float64))
+
+
+class Agent(nn.Module):
+    """Everything that is learned: the actor, the critic and the normalisers."""
+
+    def __init__(self, env: gym.Env, args: Args) -> None:
+        super().__init__()
+        self.observation_space, self.norm_obs = env.observation_space, args.norm_obs
+        obs_dim, space = gym.spaces.flatdim(env.observation_space), env.action_space
+        if not (isinstance(space, gym.spaces.Box) and np.issubdtype(space.low.dtype, np.floating)):
+            raise unsupported_actions(space)
+        self.actor = GaussianActor(obs_dim, space, args.hidden_dim, args.init_log_std)
+        self.critic = mlp(obs_dim, args.hidden_dim, 1, last_gain=1.0)
+        self.return_moments = RunningMoments()
+        self.observation_moments = RunningMoments(obs_dim)
+
+    def normalize(self, observations: np.ndarray) -> Tensor:
+        """Flat observations (..., obs_dim) as the networks take them."""
+        moments = self.observation_moments
+        inputs = torch.as_tensor(observations, device=moments.mean.device)
+        return (((inputs - moments.mean) / moments.std).clamp(-10, 10) if self.norm_obs else inputs).float()
+
+    @torch.inference_mode()
+    def act(self, observation: Any, deterministic: bool = True) -> Any:
+        """One observation as the env gives it, to one action as the env takes it."""
+        flat = np.asarray(gym.spaces.flatten(self.observation_space, observation))
+        policy = self.actor(self.normalize(flat))
+        return self.actor.to_env(policy.mode() if deterministic else policy.sample())
+
+
+# ====================================================== Experience ====================================================
+
+
+class Rollout(NamedTuple):
+    """Row t holds an action together with the reward and the end flags that it caused."""
+
+    observations: np.ndarray  # (T + 1, N, obs_dim); step t leads to row t + 1, even when it ends an episode
+    actions: Tensor  # (T, N, act_dim), as sampled
+    rewards: np.ndarray  # (T, N)
+    terminated: np.ndarray  # (T, N), the episode is over and nothing follows
+    truncated: np.ndarray  # (T, N), the episode was cut short by a time limit
+    real: np.ndarray  # (T, N), False on the step after an ending, which only resets the env and ignores the action
+    discounted_returns: np.ndarray  # (T, N), of the episode so far, for scaling rewards
+    episodes: list[tuple[float, int]]  # return and length of each episode that ended
+
+
+def make_env(args: Args, render_mode: str | None = None) -> gym.Env:
+    """One env as the user registered it, with a time limit if it has none."""
+    mujoco.set_mju_user_warning(show_mujoco_warning)
+    env = open_env(args, render_mode)
+    return env if time_limit(env) else gym.wrappers.TimeLimit(env, DEFAULT_EPISODE_STEPS)
+
+
+class FlatEnv(gym.Wrapper):
+    """Flat observations of any space, and no `info`, which is never read and which a vector env is slow to merge."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env if is_flat(env.observation_space) else gym.wrappers.FlattenObservation(env))
+
+    def reset(self, **kwargs: Any) -> tuple[Any, dict]:
+        return self.env.reset(**kwargs)[0], {}
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
+        return *self.env.step(action)[:4], {}
+
+
+def make_envs(args: Args) -> gym.vector.VectorEnv:
+    return vectorize(args, lambda: FlatEnv(make_env(args)), allow_native=True)
+
+
+def collect_rollouts(envs: gym.vector.VectorEnv, agent: Agent, args: Args, global_step: int) -> Iterator[Rollout]:
+    """Yield one rollout after another. Episodes carry on from each into the next."""
+    observation = reset_envs(envs, training_seeds(args.seed, global_step, args.num_envs))
+    agent.observation_moments.centre_on_first(observation)
+    ended = np.zeros(args.num_envs, bool)
+    episode_return, discounted_return, length = np.zeros((3, args.num_envs))
+    while True:
+        observations, actions, episodes = np.empty((args.num_steps + 1, *observation.shape)), [], []
+        rewards, discounted_returns = np.zeros((2, args.num_steps, args.num_envs))
+        terminated, truncated, real = np.zeros((3, args.num_steps, args.num_envs), bool)
+        observations[0] = observation
+        for t in range(args.num_steps):
+            with torch.inference_mode():
+                actions.append(agent.actor(agent.normalize(observations[t])).sample())
+            observation, rewards[t], terminated[t], truncated[t], _ = envs.step(agent.actor.to_env(actions[t]))
+            observations[t + 1], real[t] = observation, ~ended
+            ended = terminated[t] | truncated[t]
+            global_step += int(np.count_nonzero(real[t]))
+            check_finite(global_step, observation=observation, reward=rewards[t])
+
+            episode_return += rewards[t]
+            length += real[t]
+            discounted_returns[t] = discounted_return = args.gamma * discounted_return + rewards[t]
+            for n in ended.nonzero()[0]:
+                episodes.append((episode_return[n], int(length[n])))
+                episode_return[n] = discounted_return[n] = length[n] = 0
+        if real.any():
+            yield Rollout(
+                observations, torch.stack(actions), rewards, terminated, truncated, real, discounted_returns, episodes
+            )
+
+
+# ====================================================== Advantages ====================================================
+
+
+def td_errors(
+    rewards: np.ndarray, values: np.ndarray, next_values: np.ndarray, terminated: np.ndarray, gamma: float
+) -> np.ndarray:
+    """delta = r + gamma * V(s') - V(s). Only a termination drops V(s'): past a time limit, rewards would go on."""
+    return rewards + gamma * next_values * ~terminated - values
+
+
+def gae(deltas: np.ndarray, ended: np.ndarray, gamma: float, gae_lambda: float) -> np.ndarray:
+    """A_t = delta_t + gamma * lambda * A_(t+1), within one episode. All arrays are (T, N)."""
+    advantages, carry = deltas.copy(), gamma * gae_lambda * ~ended
+    for t in reversed(range(len(deltas) - 1)):
+        advantages[t] += carry[t] * advantages[t + 1]
+    return advantages
+
+
+class Batch(NamedTuple):
+    """The real steps of a rollout, ready for the update."""
+
+    observations: Tensor  # (B, obs_dim), normalised
+    actions: Tensor  # (B, act_dim)
+    log_probs: Tensor  # (B,), under the policy that acted
+    advantages: Tensor  # (B,)
+    values: Tensor  # (B,)
+    returns: Tensor  # (B,), the critic's targets
+
+
+@torch.no_grad()
+def make_batch(agent: Agent, rollout: Rollout, args: Args) -> Batch:
+    """Values and log-probabilities take one pass here, instead of one per step while acting."""
+    rewards, real = rollout.rewards, rollout.real
+    if args.norm_reward:
+        agent.return_moments.update(rollout.discounted_returns[real])
+        rewards = (rewards / float(agent.return_moments.std)).clip(-10, 10)
+    inputs = agent.normalize(rollout.observations)
+    values = agent.critic(inputs).squeeze(-1).cpu().numpy()  # (T + 1, N)
+    deltas = td_errors(rewards, values[:-1], values[1:], rollout.terminated, args.gamma)
+    advantages = gae(deltas, rollout.terminated | rollout.truncated, args.gamma, args.gae_lambda)[real]  # (B,)
+    values = values[:-1][real]
+    returns = values + advantages
+    if args.norm_adv:
+        advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+    observations, actions = inputs[:-1][real], rollout.actions[real]
+    log_probs = agent.actor(observations).log_prob(actions)
+    return Batch(observations, actions, log_probs, *map(inputs.new_tensor, (advantages, values, returns)))
+
+
+# ======================================================== Update ======================================================
+
+
+def minibatches(batch: Batch, count: int) -> Iterator[Batch]:
+    """Shuffle, and split into `count` near-equal parts, none of them empty."""
+    order = torch.randperm(len(batch.actions)).to(batch.actions.device)
+    parts = [column.index_select(0, order).tensor_split(min(count, len(order))) for column in batch]
+    return map(Batch, *parts)
+
+
+def clipped_policy_loss(ratio: Tensor, advantages: Tensor, clip_coef: float) -> Tensor:
+    """-mean(min(ratio * A, clip(ratio, 1 - c, 1 + c) * A)): moving past the clip range earns nothing more."""
+    return -torch.min(ratio * advantages, ratio.clamp(1 - clip_coef, 1 + clip_coef) * advantages).mean()
+
+
+def critic_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip_coef: float | None) -> Tensor:
+    """mean((V - return)^2) / 2. With a clip, V earns nothing for moving further than that from its old value."""
+    errors = nn.functional.mse_loss(values, returns, reduction="none")
+    if clip_coef is not None:
+        errors = torch.max(errors, (values.clamp(old_values - clip_coef, old_values + clip_coef) - returns).square())
+    return 0.5 * errors.mean()
+
+
+def ratio_metrics(log_ratio: Tensor, clip_coef: float) -> dict[str, float]:
+    """Two estimates of KL(old || new), of which `approx_kl` is the less noisy, and the share of clipped ratios."""
+    return {
+        "losses/approx_kl": (log_ratio.expm1() - log_ratio).mean().item(),
+        "losses/old_approx_kl": -log_ratio.mean().item(),
+        "losses/clipfrac": (log_ratio.expm1().abs() > clip_coef).float().mean().item(),
+    }
+
+
+def explained_variance(values: Tensor, returns: Tensor) -> float:
+    """1 - Var(return - V) / Var(return): 1 for a perfect critic, 0 for a constant one or constant returns."""
+    variance = returns.var(correction=0).item()
+    return 1 - (returns - values).var(correction=0).item() / variance if variance > 0 else 0.0
+
+
+def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: Args) -> dict[str, float]:
+    """Train the actor and the critic on one batch. Returns the metrics to log."""
+    parameters, value_clip = list(agent.parameters()), args.clip_coef if args.clip_vloss else None
+    for _ in range(args.update_epochs):
+        log_ratios = []
+        for part in minibatches(batch, args.num_minibatches):
+            policy = agent.actor(part.observations)
+            log_ratio = policy.log_prob(part.actions) - part.log_probs
+            policy_loss = clipped_policy_loss(log_ratio.exp(), part.advantages, args.clip_coef)
+            value_loss = critic_loss(agent.critic(part.observations).squeeze(-1), part.values, part.returns, value_clip)
+            entropy = policy.entropy()
+
+            optimizer.zero_grad()
+            (policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy).backward()
+            nn.utils.clip_grad_norm_(parameters, args.max_grad_norm, foreach=True)
+            optimizer.step()
+            log_ratios.append(log_ratio.detach())
+        metrics = ratio_metrics(torch.cat(log_ratios), args.clip_coef)
+        if args.target_kl is not None and metrics["losses/approx_kl"] > args.target_kl:
+            break
+    return metrics | {
+        "losses/policy_loss": policy_loss.item(),
+        "losses/value_loss": value_loss.item(),
+        "losses/entropy": entropy.item(),
+        "losses/explained_variance": explained_variance(batch.values, batch.returns),
+    }
+
+
+# ======================================================= Training =====================================================
+
+
+def train(args: Args) -> dict[str, float]:
+    """Train (or resume, or only evaluate) an agent, and return the run's summary."""
+    args = with_saved_settings(args)
+    if args.evaluate:
+        return evaluate_saved(args, Path(args.evaluate))
+    agent = make_agent(args, args.num_steps)
+    optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
+    with closing(make_envs(args)) as envs, Run(args, agent, optimizer) as run:
+        rollouts = collect_rollouts(envs, agent, args, run.global_step)
+        while run.global_step < args.total_timesteps:
+            remaining = 1 - run.global_step / args.total_timesteps
+            optimizer.param_groups[0]["lr"] = args.learning_rate * (remaining if args.anneal_lr else 1)
+            rollout = next(rollouts)
+            batch = make_batch(agent, rollout, args)
+            metrics = update(agent, optimizer, batch, args)
+            # Only now, so that the update saw the same inputs as the policy that acted, and its ratios started at 1.
+            agent.observation_moments.update(rollout.observations[:-1][rollout.real])
+            run.log(len(batch.actions), rollout.episodes, metrics)
+        return run.finish()
+
+
+def play_episode(agent: Agent, env: gym.Env, seed: int, deterministic: bool) -> Iterator[float]:
+    """Yield the rewards of one episode. Nothing is learned, and the normalisers stay as they are."""
+    seed_global_generators(seed)
+    observation, _ = env.reset(seed=seed)
+    terminated = truncated = False
+    while not (terminated or truncated):
+        observation, reward, terminated, truncated, _ = env.step(agent.act(observation, deterministic))
+        yield float(reward)
+
+
+def evaluate(agent: Agent, args: Args) -> np.ndarray:
+    """The returns of `eval_episodes` episodes in Gymnasium's own env, from starts that training never saw."""
+    with closing(make_env(args)) as env:
+        seeds = evaluation_seeds(args.seed, args.eval_episodes)
+        return np.array([sum(play_episode(agent, env, seed, args.eval_deterministic)) for seed in seeds])
+
+
+# ================================ Bookkeeping: no reinforcement learning below this line ==============================
+
+FORMAT_VERSION = 1
+CHECKPOINT_SECONDS = 5
+MAX_ROLLOUT_NUMBERS = 2**28
+
+
+class UsageError(ValueError):
+    """The command cannot work as given. Raised before anything is written; exit status 2."""
+
+
+class RunError(RuntimeError):
+    """The run cannot go on. Its last checkpoint stands; exit status 1."""
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def require(args: Args, valid: str, is_valid: Callable[[float], bool], names: str) -> None:
+    for name in names.split():
+        value = getattr(args, name)
+        if value is not None and not (abs(value) < math.inf and is_valid(value)):
+            raise UsageError(f"{flag(name)} is {value}, but must be a finite number {valid}")
+
+
+def check_common_settings(args: Args) -> None:
+    require(args, "at least 1", lambda x: x >= 1, "total_timesteps update_epochs num_minibatches")
+    require(args, "from 1 to 65,536", lambda x: 1 <= x <= 65_536, "num_envs eval_episodes")
+    require(args, "from 1 to 4,096", lambda x: 1 <= x <= 4096, "hidden_dim")
+    require(args, "from 0 to 4,294,967,295", lambda x: 0 <= x < 2**32, "seed")
+    require(args, "from 0 to 1", lambda x: 0 <= x <= 1, "gamma")
+    require(args, "above 0", lambda x: x > 0, "learning_rate")
+    args.total_timesteps = math.ceil(args.total_timesteps)  # a float only so that 1e6 parses
+    if not re.fullmatch(r"(\w[\w.-]*:)?[^:]+", args.env_id):
+        raise UsageError(f"--env-id is {args.env_id}, but must be Id or module:Id, such as my_envs:Maze-v0")
+    if args.resume and args.evaluate:
+        raise UsageError("--resume and --evaluate conflict: give one of them")
+    if args.cuda and not torch.cuda.is_available():
+        raise UsageError("--cuda was given, but torch finds no CUDA device")
+
+
+def check_finite(global_step: int, /, **values: Any) -> None:
+    for name, value in values.items():
+        if not np.isfinite(value).all():
+            raise RunError(f"NaN or infinite {name} at step {global_step}")
+
+
+def unsupported_actions(space: gym.Space) -> UsageError:
+    advice = "No script here does: wrap the env so that it takes Discrete or floating-point Box actions"
+    if isinstance(space, gym.spaces.Discrete):
+        advice = "Use grpo_cartpole.py, trpo.py or hybrid_grpo.py"
+    elif isinstance(space, gym.spaces.Box) and np.issubdtype(space.low.dtype, np.floating):
+        advice = "Use ppo_continuous.py, trpo.py or hybrid_grpo.py"
+    return UsageError(f"{SCRIPT}.py does not handle the action space {space}. {advice}")
+
+
+def training_seeds(seed: int, global_step: int, count: int) -> list[int]:
+    """Hashed, so that runs with neighbouring seeds share no env stream. Always below 2^31."""
+    return (np.random.SeedSequence([seed, global_step]).generate_state(count) // 2).tolist()
+
+
+def evaluation_seeds(seed: int, count: int) -> list[int]:
+    return [2**31 + low_seed for low_seed in training_seeds(seed, 0, count)]
+
+
+def seed_global_generators(seed: int) -> None:
+    """Python's and NumPy's are for envs that draw from them instead of from `self.np_random`."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+
+
+def show_mujoco_warning(message: str) -> None:
+    if "settotalmass" not in message:  # a deprecation in Gymnasium's own model file, repeated for every copy
+        print(f"MuJoCo: {message}", file=sys.stderr)
+
+
+def is_flat(space: gym.Space) -> bool:
+    return isinstance(space, gym.spaces.Box) and len(space.shape) == 1
+
+
+def time_limit(env: gym.Env) -> int | None:
+    return env.spec.max_episode_steps if env.spec else None
+
+
+def open_env(args: Args, render_mode: str | None = None) -> gym.Env:
+    """`gym.make`, with a plain message for a mistake in the command. A bug in the env keeps its traceback."""
+    try:
+        kwargs = {**json.loads(args.env_kwargs), **({"render_mode": render_mode} if render_mode else {})}
+    except (ValueError, TypeError):
+        raise UsageError(
+            f"--env-kwargs must be a JSON object such as '{{\"g\": 9.8}}', not {args.env_kwargs}"
+        ) from None
+    if not isinstance(steps := kwargs.get("max_episode_steps", 1), int) or steps < 1:
+        raise UsageError(f"max_episode_steps in --env-kwargs is {steps!r}, but must be a whole number, at least 1")
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # for module:Id
+    try:
+        return gym.make(args.env_id, **kwargs)
+    except ModuleNotFoundError as error:
+        advice = "Install it with pip, or if it is your own, run from the folder that holds it"
+        raise UsageError(f"cannot make {args.env_id}: {error}. {advice}") from None
+    except (gym.error.Error, ImportError, TypeError) as error:
+        if isinstance(error, TypeError) and not any(f"keyword argument '{key}'" in str(error) for key in kwargs):
+            raise
+        raise UsageError(f"cannot make {args.env_id}: {error}") from None
+
+
+def make_agent(args: Args, num_steps: int | None = None, samples_per_step: int = 1) -> Agent:
+    """A fresh agent, once the settings are known to fit the env. `num_steps` defaults to a whole episode."""
+    torch.set_num_threads(1)  # more threads slow networks this small, and change the order of their sums
+    with closing(make_env(args)) as env:
+        if not env.observation_space.is_np_flattenable:
+            raise UsageError(f"the observation space {env.observation_space} has no fixed size to flatten to")
+        rows = args.num_envs * (num_steps or time_limit(env) or DEFAULT_EPISODE_STEPS)
+        obs_dim = gym.spaces.flatdim(env.observation_space)
+        if (samples := rows * samples_per_step) * (obs_dim + args.hidden_dim) > MAX_ROLLOUT_NUMBERS:
+            size = f"{samples:,} samples x ({obs_dim:,} inputs + {args.hidden_dim} hidden units)"
+            raise UsageError(
+                f"a rollout of {size} is over the limit of {MAX_ROLLOUT_NUMBERS:,}: use fewer envs or steps"
+            )
+        require(args, f"from 1 to {rows}, the samples in a rollout", lambda x: x <= rows, "num_minibatches")
+        seed_global_generators(args.seed)
+        return Agent(env, args).to("cuda" if args.cuda else "cpu")
+
+
+class EnvPool(gym.vector.VectorWrapper):
+    """EnvPool takes seeds only when a pool is built, so a seeded reset builds a new one."""
+
+    def __init__(self, args: Args, env: gym.Env) -> None:
+        try:
+            import envpool
+        except ImportError:
+            raise UsageError("--vectorization envpool needs EnvPool: pip install envpool") from None
+        if args.env_id not in envpool.list_all_envs() or not is_flat(env.observation_space):
+            raise UsageError(f"EnvPool has no {args.env_id} with flat observations: use --vectorization sync")
+        if json.loads(args.env_kwargs).keys() - {"max_episode_steps"}:
+            raise UsageError("EnvPool's keywords differ from Gymnasium's: --env-kwargs may set only max_episode_steps")
+        settings = {"num_envs": args.num_envs, "max_episode_steps": time_limit(env) or DEFAULT_EPISODE_STEPS}
+        self.build: Any = lambda seed: envpool.make_gymnasium(args.env_id, seed=seed, **settings)
+        super().__init__(self.build(0))
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict]:
+        self.env = self.build(seed)
+        return self.env.reset()
+
+
+def vectorize(args: Args, make_one: Callable[[], gym.Env], allow_native: bool) -> gym.vector.VectorEnv:
+    """`num_envs` copies of the env. In every mode, the step after an episode's last one resets that copy."""
+    with closing(open_env(args)) as env:
+        if not time_limit(env):
+            advice = "change that with --env-kwargs '{\"max_episode_steps\": 5000}'"
+            print(f"{args.env_id} has no time limit, so episodes are cut at {DEFAULT_EPISODE_STEPS} steps; {advice}")
+        if args.vectorization == "envpool":
+            return EnvPool(args, env)
+        unchanged = time_limit(env) and is_flat(env.observation_space) and not json.loads(args.env_kwargs)
+        # Only Gymnasium's own batched envs are sure to match their single form and to reset on the next step.
+        native = env.spec and str(env.spec.vector_entry_point).startswith("gymnasium.envs.classic_control")
+    if args.vectorization == "auto" and allow_native and native and unchanged:
+        return gym.make_vec(args.env_id, args.num_envs, "vector_entry_point")
+    if args.vectorization != "async":
+        return gym.vector.SyncVectorEnv([make_one] * args.num_envs, copy=False)
+    trainer = os.getpid()
+
+    def make_worker() -> gym.Env:
+        if os.getpid() != trainer and sys.platform != "win32":
+            os.setpgrp()  # Ctrl-C must reach the trainer alone, which needs its workers to finish the iteration
+        return make_one()
+
+    return gym.vector.AsyncVectorEnv([make_worker] * args.num_envs)
+
+
+def reset_envs(envs: gym.vector.VectorEnv, seeds: list[int]) -> np.ndarray:
+    """Start every copy from its own seed. A NumPy-batched env has one generator for all, and takes one seed."""
+    random.seed(seeds[0])
+    np.random.seed(seeds[0])
+    seed: Any = seeds if isinstance(envs, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv | EnvPool) else seeds[0]
+    observations: np.ndarray = envs.reset(seed=seed)[0]
+    if not np.isfinite(observations).all():
+        raise RunError("NaN or infinite observation at step 0 of an episode, from the env's reset")
+    return observations
+
+
+def read_checkpoint(run_dir: str | Path) -> dict[str, Any]:
+    path = Path(run_dir) / "checkpoint.pt"
+    if not path.is_file():
+        raise UsageError(f"{path} is missing: give the folder of a run")
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        format_version, script = checkpoint["format_version"], checkpoint.get("script")
+    except Exception as error:  # a damaged file fails in many ways, from OSError to KeyError
+        raise UsageError(f"{path} is cut short, damaged or not a checkpoint ({type(error).__name__})") from None
+    if format_version > FORMAT_VERSION:
+        raise UsageError(f"{path} has the newer format {format_version}; this script reads up to {FORMAT_VERSION}")
+    if script != SCRIPT:
+        raise UsageError(f"{path} was written by {script}.py: open it with that script")
+    return checkpoint
+
+
+def plain_settings(args: Args) -> dict[str, Any]:
+    """The settings as JSON values, even if a Python caller gave paths or NumPy numbers."""
+    return json.loads(json.dumps(asdict(args), default=lambda x: x.item() if isinstance(x, np.generic) else str(x)))
+
+
+def with_saved_settings(args: Args) -> Args:
+    """Under --resume or --evaluate, the run's own settings plus those of the given ones that may differ from them."""
+    if not (run_dir := args.resume or args.evaluate):
+        return args
+    saved, asked = read_checkpoint(run_dir)["settings"], plain_settings(args)
+    saved |= {"run_dir": str(run_dir), "resume": None, "evaluate": None, "cuda": False}
+    free = ["resume", "evaluate", "cuda", "eval_episodes", "eval_deterministic", "capture_video", "render"]
+    saved |= {"capture_video": False, "render": False, "track": False} if args.evaluate else {}
+    free += ["seed"] if args.evaluate else ["track", "wandb_project_name", "wandb_entity"]
+    if args.resume and args.total_timesteps > saved["total_timesteps"]:
+        free.append("total_timesteps")
+    if args.run_dir and Path(args.run_dir).resolve() == Path(run_dir).resolve():
+        free.append("run_dir")
+    typed = getattr(args, "typed_flags", ())  # from Python, only a value that is not the default counts as given
+    given = [field.name for field in fields(args) if field.name in typed or getattr(args, field.name) != field.default]
+    for name in given:
+        if name not in free and asked[name] != saved.get(name):
+            raise UsageError(f"{flag(name)} {asked[name]} conflicts with the saved run, which has {saved.get(name)}")
+    return replace(args, **saved | {name: getattr(args, name) for name in given})
+
+
+def load_agent(run_dir: str | Path) -> Agent:
+    """The trained agent of a run folder, on the CPU. Call `agent.act(observation)` to use it."""
+    args = with_saved_settings(Args(evaluate=str(run_dir)))
+    with closing(make_env(args)) as env:
+        agent = Agent(env, args)
+    agent.load_state_dict(read_checkpoint(run_dir)["agent"])
+    return agent
+
+
+def score(agent: Agent, args: Args) -> dict[str, float]:
+    returns = evaluate(agent, args)
+    if not np.isfinite(returns).all():
+        raise RunError("NaN or infinite reward in the evaluation")
+    print(
+        f"Evaluation: mean return {returns.mean():.1f} ± {returns.std():.1f} over {len(returns)} episodes", flush=True
+    )
+    return {"eval_return_mean": float(returns.mean()), "eval_return_std": float(returns.std())}
+
+
+def show(agent: Agent, args: Args, video: Path) -> None:
+    """--capture-video and --render. The agent and its score are safe by now, so a failure only warns."""
+    seed = evaluation_seeds(args.seed, 1)[0]
+    try:
+        if args.capture_video:
+            import imageio.v3 as imageio
+
+            with closing(make_env(args, "rgb_array")) as env:
+                fps = env.metadata.get("render_fps", 30)
+                stride, steps = max(1, round(fps / 25)), play_episode(agent, env, seed, args.eval_deterministic)
+                frames = [np.asarray(env.render())[::2, ::2].copy() for t, _ in enumerate(steps) if t % stride == 0]
+            imageio.imwrite(video, frames, duration=1000 * stride / fps, loop=0)
+            print(f"Video: {video}", file=sys.stderr)
+        if args.render:
+            with closing(make_env(args, "human")) as env:
+                sum(play_episode(agent, env, seed, args.eval_deterministic))
+    except Exception as error:
+        print(f"Could not render: {error!r}. With no screen, MuJoCo needs MUJOCO_GL=egl or osmesa", file=sys.stderr)
+
+
+def evaluate_saved(args: Args, run_dir: Path) -> dict[str, float]:
+    torch.set_num_threads(1)
+    agent = load_agent(run_dir).to("cuda" if args.cuda else "cpu")
+    print(f"Run folder: {run_dir}")
+    summary = score(agent, args)
+    show(agent, args, run_dir / "video.gif")
+    return summary
+
+
+class Run(ExitStack):
+    """The run folder, the progress bar, wandb and stopping on a signal, for the length of a `with` block."""
+
+    def __init__(self, args: Args, agent: Agent, optimizer: torch.optim.Optimizer) -> None:
+        super().__init__()
+        self.args, self.agent, self.optimizer = args, agent, optimizer
+        name = re.sub(r"[^\w.-]", "-", f"{args.env_id[:80]}__{args.exp_name[:30]}__{args.seed}")
+        self.folder = Path(args.run_dir or f"runs/{name}__{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}")
+        saved = read_checkpoint(self.folder) if args.resume else {}
+        if saved:
+            agent.load_state_dict(saved["agent"])
+            optimizer.load_state_dict(saved["optimizer"])
+            torch.set_rng_state(saved["random_state"])  # the envs' seeds follow from the run's seed and step
+        elif any(os.path.exists(self.folder / file) for file in ("config.json", "checkpoint.pt", "summary.json")):
+            raise UsageError(f"--run-dir {self.folder} already holds a run: --resume it, or choose another folder")
+        self.global_step, self.seconds = saved.get("global_step", 0), saved.get("train_seconds", 0.0)
+        self.metrics_bytes, self.wandb_id = saved.get("metrics_bytes", 0), saved.get("wandb_id")
+        self.stop_signal, self.finishing = 0, False
+
+        versions = {package: version(package) for package in ("torch", "gymnasium", "mujoco", "numpy")}
+        config = plain_settings(args) | {"script": SCRIPT, "versions": versions}
+        self.wandb = self.start_wandb(config) if args.track else None
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with open(self.folder / "metrics.jsonl", "a" if saved else "x") as rows:  # x: one of two rivals fails
+                rows.truncate(min(rows.tell(), self.metrics_bytes))  # rows after the checkpoint will come again
+        except OSError as error:
+            raise UsageError(f"cannot use {self.folder} as the run folder: {error}") from None
+        self.save()
+        self.write("config.json", json.dumps(config, indent=2).encode())
+        if self.global_step < args.total_timesteps:
+            (self.folder / "summary.json").unlink(missing_ok=True)
+        for number in signal.SIGINT, signal.SIGTERM:
+            with suppress(ValueError):  # only the main thread may handle signals
+                self.callback(signal.signal, number, signal.signal(number, self.request_stop))
+        print(f"Run folder: {self.folder}", flush=True)
+        self.bar = tqdm(initial=self.global_step, total=args.total_timesteps, unit="step", disable=None)
+        self.callback(self.bar.close)
+        self.started = time.monotonic() - self.seconds
+
+    def start_wandb(self, config: dict[str, Any]) -> Any:
+        import wandb
+
+        project, entity = self.args.wandb_project_name, self.args.wandb_entity
+        try:
+            run = wandb.init(project=project, entity=entity, name=self.folder.name, id=self.wandb_id, resume="allow")
+        except wandb.Error as error:
+            raise UsageError(f"--track: {error}\nRun `wandb login`, or set WANDB_MODE=offline to log locally") from None
+        self.push(lambda failure, _, __: run.finish(exit_code=int(failure is not None)))
+        run.config.update(config, allow_val_change=True)
+        run.define_metric("*", step_metric="global_step")
+        self.wandb_id = run.id
+        return run
+
+    def request_stop(self, number: int, frame: object) -> None:
+        """Training stops at the end of the iteration, when its state is whole. A second Ctrl-C does not wait."""
+        self.stop_signal = number
+        if number == signal.SIGINT:
+            signal.signal(number, signal.SIG_DFL)
+        if self.finishing:
+            self.stop()
+
+    def stop(self) -> None:
+        self.bar.close()
+        command = shlex.join([sys.executable, __file__, "--resume", str(self.folder)])
+        print(f"Stopped with a checkpoint at step {self.global_step}. Continue with:\n{command}", flush=True)
+        raise SystemExit(128 + self.stop_signal)
+
+    def write(self, name: str, data: bytes, append: bool = False) -> None:
+        """Append, or replace by write-then-rename so that a crash or a full disk leaves the old file whole."""
+        path = self.folder / (name if append else f"{name}.tmp")
+        try:
+            with open(path, "ab" if append else "wb") as file:
+                file.write(data)
+            path.replace(self.folder / name)
+        except OSError as error:
+            raise RunError(f"cannot write {self.folder / name}: {error.strerror}") from None
+
+    def save(self) -> None:
+        state = {"format_version": FORMAT_VERSION, "script": SCRIPT, "settings": plain_settings(self.args)}
+        state |= {"agent": self.agent.state_dict(), "optimizer": self.optimizer.state_dict(), "wandb_id": self.wandb_id}
+        state |= {"global_step": self.global_step, "train_seconds": self.seconds, "metrics_bytes": self.metrics_bytes}
+        torch.save(state | {"random_state": torch.get_rng_state()}, buffer := io.BytesIO())
+        self.write("checkpoint.pt", buffer.getvalue())
+        self.saved_at = self.seconds
+
+    def log(self, steps: int, episodes: list[tuple[float, int]], metrics: dict[str, float]) -> None:
+        """Close an iteration: check it, record it, and save or stop if it is time to."""
+        self.global_step, self.seconds = self.global_step + steps, time.monotonic() - self.started
+        row = {"global_step": self.global_step, "charts/SPS": self.global_step / self.seconds, **metrics}
+        row["charts/learning_rate"] = self.optimizer.param_groups[0]["lr"]
+        if episodes:
+            row["charts/episodic_return"], row["charts/episodic_length"] = np.mean(episodes, 0).tolist()
+            self.bar.set_postfix_str(f"return {row['charts/episodic_return']:.1f}", refresh=False)
+        weights = torch.cat([tensor.flatten() for tensor in self.agent.state_dict().values()])
+        check_finite(self.global_step, **row, weight=weights.cpu().numpy())
+        self.write("metrics.jsonl", line := f"{json.dumps(row)}\n".encode(), append=True)
+        self.metrics_bytes += len(line)
+        if self.wandb:
+            self.wandb.log(row)
+        self.bar.update(min(steps, self.args.total_timesteps - self.bar.n))
+        stopping, finished = self.stop_signal, self.global_step >= self.args.total_timesteps
+        if stopping or finished or self.seconds - self.saved_at > CHECKPOINT_SECONDS:
+            self.save()
+        if stopping:
+            self.stop()
+
+    def finish(self) -> dict[str, float]:
+        self.finishing = True
+        self.bar.close()
+        summary = {"global_step": self.global_step, "train_seconds": self.seconds} | score(self.agent, self.args)
+        self.write("summary.json", json.dumps(summary, indent=2).encode())
+        show(self.agent, self.args, video := self.folder / "video.gif")
+        if self.wandb:
+            import wandb
+
+            row = {"global_step": self.global_step, "eval/episodic_return": summary["eval_return_mean"]}
+            self.wandb.log(row | ({"video": wandb.Video(str(video), format="gif")} if video.exists() else {}))
+        return summary
+
+
+def parse_args(argv: list[str]) -> Args:
+    switches = {flag(field.name) for field in fields(Args) if field.type is bool}
+    words, typed = [], set()
+    for word in argv:
+        name, _, value = word.replace("_", "-").partition("=")
+        if name in switches and value.lower() in ("true", "false"):  # --anneal_lr=False, as a wandb sweep sends it
+            word = name if value.lower() == "true" else f"--no-{name[2:]}"
+        words.append(word)
+        typed |= {field.name for field in fields(Args) if flag(field.name) == name.replace("--no-", "--")}
+    args = tyro.cli(Args, args=words)
+    vars(args)["typed_flags"] = typed  # lets --resume tell a typed default from a flag that was left out
+    return args
+
+
+def main() -> None:
+    try:
+        train(parse_args(sys.argv[1:]))
+    except (UsageError, RunError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()
