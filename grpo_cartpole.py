@@ -60,7 +60,7 @@ class Args:
     """groups that each iteration's episodes are split into"""
     baseline: bool = True
     """rank only: subtract the mean return-to-go; without it, negative rewards push hardest against the best episodes"""
-    gamma: float = 0.99
+    gamma: float = 0.995
     """rank only: discount per step in the return-to-go; nearer 1 looks further ahead"""
     num_envs: int = 16
     """episodes played side by side in each iteration"""
@@ -68,11 +68,11 @@ class Args:
     """how far an action's probability ratio may move from 1 and still be rewarded; higher takes bolder steps"""
     ent_coef: float = 0.0
     """weight of the entropy bonus; higher keeps the policy exploring"""
-    update_epochs: int = 8
+    update_epochs: int = 4
     """passes over each batch; more learns more per step and takes longer"""
     num_minibatches: int = 4
     """gradient steps per pass"""
-    learning_rate: float = 5e-4
+    learning_rate: float = 1e-3
     """Adam's step size"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0 over the run"""

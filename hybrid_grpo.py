@@ -81,23 +81,23 @@ class Args:
     """skip the remaining epochs once an epoch's KL from the old policy passes this"""
     update_epochs: int = 6
     """passes over each batch; more learns more per step and takes longer"""
-    num_minibatches: int = 4
+    num_minibatches: int = 2
     """gradient steps per pass"""
-    learning_rate: float = 6e-4
+    learning_rate: float = 3e-3
     """Adam's step size"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0 over the run"""
     gamma: float = 0.99
     """discount per step; nearer 1 looks further ahead"""
-    gae_lambda: float = 0.95
+    gae_lambda: float = 0.9
     """0 trusts the critic (less noise), 1 trusts the rewards that followed (less bias)"""
-    num_envs: int = 16
+    num_envs: int = 4
     """envs played side by side"""
-    num_steps: int = 128
+    num_steps: int = 64
     """steps per env in each iteration"""
     hidden_dim: int = 64
     """width of each of the two hidden layers"""
-    init_log_std: float = -1.0
+    init_log_std: float = -0.7
     """log of the initial action noise, where an action's bounds are -1 and 1; higher explores more"""
     norm_reward: bool = True
     """divide rewards by the running spread of the discounted return"""
@@ -106,7 +106,7 @@ class Args:
 
     env_id: str = "Reacher-v5"
     """a Gymnasium id, or module:Id for an env that a module in the working directory registers"""
-    total_timesteps: float = 200_000
+    total_timesteps: float = 100_000
     """real env steps to train for, rounded up to whole iterations"""
     env_kwargs: str = "{}"
     """a JSON object for gym.make, such as '{"max_episode_steps": 300}'"""
@@ -344,6 +344,8 @@ def copy_env(env: gym.Env, memo: dict[int, Any], spares: dict[tuple, Any]) -> gy
     `copy.deepcopy` would silently give a fresh MuJoCo env, so attributes are copied one by one. `memo` is deepcopy's:
     it keeps two references to one object that way. What is slow to build is kept in `spares` and overwritten.
     """
+    while type(env) in (gym.wrappers.PassiveEnvChecker, gym.wrappers.OrderEnforcing):
+        env = vars(env)["env"]  # these two only check, and the real env has passed them
     twin = memo[id(env)] = object.__new__(type(env))
     state = twin.__dict__ = vars(env).copy()
     for name, value in vars(env).items():
@@ -351,9 +353,11 @@ def copy_env(env: gym.Env, memo: dict[int, Any], spares: dict[tuple, Any]) -> gy
             continue
         if id(value) in memo:
             state[name] = memo[id(value)]
+        elif type(value) is np.ndarray and value.dtype != object:
+            state[name] = memo[id(value)] = value.copy()
         elif isinstance(value, gym.Env):
             state[name] = copy_env(value, memo, spares)
-        elif isinstance(value, mujoco.MjData | np.random.Generator):
+        elif isinstance(value, (mujoco.MjData, np.random.Generator)):
             if (key := (len(memo), name, id(getattr(value, "model", None)))) not in spares:
                 spares[key] = copy.copy(value) if isinstance(value, mujoco.MjData) else copy.deepcopy(value)
             state[name] = memo[id(value)] = spare = spares[key]
@@ -460,19 +464,17 @@ def gae(deltas: np.ndarray, ended: np.ndarray, gamma: float, gae_lambda: float) 
     return advantages
 
 
-def group_advantages(deltas: np.ndarray, ended: np.ndarray, gamma: float, gae_lambda: float) -> np.ndarray:
-    """Advantages (T, N, K) whose gradient, averaged over K, has the same mean as PPO's and less noise.
+def group_advantages(deltas: np.ndarray, taken: np.ndarray) -> np.ndarray:
+    """Advantages (B, K) whose gradient, averaged over K, has the same mean as PPO's and less noise.
 
-    GAE splits into a first step and a tail: A_t = delta_t + gamma * lambda * A_(t+1).
+    `taken` (B,) is the taken action's GAE. It splits into a first step and a tail: A_t = delta_t + gamma * lambda * A_(t+1).
     The first step is known for all K actions, and each is measured against the mean of the others.
     The tail is known for the taken action alone, and counts K times because the loss averages over K.
-    Along the tail, each state's mean delta stands in for its taken one: the same in expectation, with less noise.
     """
     num_samples = deltas.shape[-1]
     others = (deltas.sum(-1, keepdims=True) - deltas) / max(num_samples - 1, 1)
-    mean_deltas = deltas.mean(-1)
     advantages = deltas - others
-    advantages[..., 0] += num_samples * (gae(mean_deltas, ended, gamma, gae_lambda) - mean_deltas)
+    advantages[:, 0] += num_samples * (taken - deltas[:, 0])
     return advantages
 
 
@@ -499,9 +501,8 @@ def make_batch(agent: Agent, rollout: Rollout, scale: Callable[[np.ndarray], np.
     values = agent.critic(inputs).squeeze(-1).cpu().numpy()  # (T, N, 1)
     next_values = agent.critic(agent.normalize(rollout.outcomes[..., :-2])).squeeze(-1).cpu().numpy()  # (T, N, K)
     deltas = td_errors(rewards, values, next_values, rollout.outcomes[..., -1] == 1, args.gamma)
-    ended = rollout.terminated | rollout.truncated
-    taken = gae(deltas[..., 0], ended, args.gamma, args.gae_lambda)[real]  # (B,), PPO's own advantages
-    advantages = group_advantages(deltas, ended, args.gamma, args.gae_lambda)[real]  # (B, K)
+    taken = gae(deltas[..., 0], rollout.terminated | rollout.truncated, args.gamma, args.gae_lambda)[real]  # (B,)
+    advantages = group_advantages(deltas[real], taken)  # (B, K)
     values = values[real]
     returns = values + taken[:, None]
     if args.norm_adv:

@@ -64,25 +64,25 @@ class Args:
     """longer gradients are shortened to this length"""
     target_kl: float | None = None
     """skip the remaining epochs once an epoch's KL from the old policy passes this"""
-    update_epochs: int = 6
+    update_epochs: int = 5
     """passes over each batch; more learns more per step and takes longer"""
     num_minibatches: int = 4
     """gradient steps per pass"""
-    learning_rate: float = 6e-4
+    learning_rate: float = 1.5e-3
     """Adam's step size"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0 over the run"""
     gamma: float = 0.99
     """discount per step; nearer 1 looks further ahead"""
-    gae_lambda: float = 0.95
+    gae_lambda: float = 0.9
     """0 trusts the critic (less noise), 1 trusts the rewards that followed (less bias)"""
-    num_envs: int = 16
+    num_envs: int = 32
     """envs played side by side"""
-    num_steps: int = 128
+    num_steps: int = 64
     """steps per env in each iteration"""
     hidden_dim: int = 64
     """width of each of the two hidden layers"""
-    init_log_std: float = -1.0
+    init_log_std: float = -0.7
     """log of the initial action noise, where an action's bounds are -1 and 1; higher explores more"""
     norm_reward: bool = True
     """divide rewards by the running spread of the discounted return"""

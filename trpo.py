@@ -71,7 +71,7 @@ class Args:
     """the critic's passes over each batch; more fits it better and takes longer"""
     num_minibatches: int = 4
     """gradient steps per pass"""
-    learning_rate: float = 1e-3
+    learning_rate: float = 3e-3
     """Adam's step size, for the critic"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0 over the run"""
@@ -85,7 +85,7 @@ class Args:
     """steps per env in each iteration"""
     hidden_dim: int = 64
     """width of each of the two hidden layers"""
-    init_log_std: float = -0.5
+    init_log_std: float = -0.7
     """log of the initial action noise, where an action's bounds are -1 and 1; higher explores more"""
     norm_reward: bool = True
     """divide rewards by the running spread of the discounted return"""
@@ -270,7 +270,7 @@ class Agent(nn.Module):
             self.actor = CategoricalActor(obs_dim, space, args.hidden_dim)
         else:
             raise unsupported_actions(space)
-        self.critic = mlp(obs_dim, args.hidden_dim, 1, last_gain=1.0)
+        self.critic = mlp(obs_dim, args.hidden_dim, 1, last_gain=0.01)  # flat at first; see update_critic
         self.return_moments = RunningMoments()
         self.observation_moments = RunningMoments(obs_dim)
 
@@ -428,9 +428,8 @@ def mean_kl(old: Gaussian | Categorical, new: Gaussian | Categorical) -> Tensor:
     return (old.log_probs.exp() * (old.log_probs - new.log_probs)).sum(-1).mean()
 
 
-def frozen_policy(actor: nn.Module, observations: Tensor) -> Gaussian | Categorical:
-    """The policy as it is now. Its tensors are copies, since log_std is a parameter and would move with the actor."""
-    policy = actor(observations)
+def frozen(policy: Gaussian | Categorical) -> Gaussian | Categorical:
+    """A copy with no gradient. Detaching is not enough: log_std is a parameter, and would move with the actor."""
     return type(policy)(*(tensor.detach().clone() for tensor in policy))
 
 
@@ -452,8 +451,8 @@ def fisher_product(actor: nn.Module, observations: Tensor, damping: float) -> Ca
     The KL is smallest at the old policy, so its gradient there is 0. What counts is that gradient's graph:
     differentiating (gradient . v) once more gives F v. The graph is built once and serves every v.
     """
-    kl = mean_kl(frozen_policy(actor, observations), actor(observations))
-    gradient = flat_gradient(kl, actor, create_graph=True)
+    policy = actor(observations)
+    gradient = flat_gradient(mean_kl(frozen(policy), policy), actor, create_graph=True)
     return lambda vector: flat_gradient(gradient @ vector, actor) + damping * vector
 
 
@@ -494,7 +493,8 @@ def update_actor(actor: nn.Module, batch: Batch, target_kl: float, args: Args) -
         policy = actor(batch.observations)
         return bool(before < surrogate(policy) < math.inf and mean_kl(old, policy) <= target_kl)  # False for NaN
 
-    old, before = frozen_policy(actor, batch.observations), surrogate(actor(batch.observations))
+    current = actor(batch.observations)
+    old, before = frozen(current), surrogate(current)
     gradient = flat_gradient(before, actor)
     # Drawn at random, because a fixed stride through (T, N) rows would see only some of the envs.
     subsample = torch.randperm(len(batch.actions))[:: args.cg_stride]
@@ -507,7 +507,7 @@ def update_actor(actor: nn.Module, batch: Batch, target_kl: float, args: Args) -
         backtracks = line_search(actor, step, is_good, args.backtrack_coef, args.backtrack_iters)
         accepted = backtracks < args.backtrack_iters
 
-    new = frozen_policy(actor, batch.observations)
+    new = frozen(actor(batch.observations))
     return {
         "losses/policy_loss": -surrogate(new).item(),
         "losses/entropy": new.entropy().item(),
@@ -523,8 +523,13 @@ def explained_variance(values: Tensor, returns: Tensor) -> float:
     return 1 - (returns - values).var(correction=0).item() / variance if variance > 0 else 0.0
 
 
-def update_critic(critic: nn.Module, optimizer: torch.optim.Optimizer, batch: Batch, args: Args) -> dict[str, float]:
+def update_critic(
+    critic: nn.Sequential, optimizer: torch.optim.Optimizer, batch: Batch, args: Args
+) -> dict[str, float]:
     """Minimise mean((V - return)^2) / 2."""
+    # The mean error goes straight into the last bias. Left to Adam it would bend V, and where rewards say little the
+    # actor, whose steps are always full length, would follow that bend and stop exploring.
+    critic[-1].get_parameter("bias").data += (batch.returns - batch.values).mean()
     for _ in range(args.update_epochs):
         for part in minibatches(batch, args.num_minibatches):
             value_loss = 0.5 * nn.functional.mse_loss(critic(part.observations).squeeze(-1), part.returns)

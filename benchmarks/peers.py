@@ -1,0 +1,94 @@
+"""Train Stable-Baselines3's PPO or sb3-contrib's TRPO for a set time, into a run folder that report.py reads.
+
+python benchmarks/peers.py --algorithm ppo --env-id Hopper-v5 --seconds 100 --run-dir runs/peers/ppo-hopper-1
+"""
+
+import json
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import gymnasium as gym
+import mujoco
+import numpy as np
+import torch
+import tyro
+from sb3_contrib import TRPO
+from stable_baselines3 import PPO
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
+
+
+@dataclass
+class Args:
+    """Train a peer with its default settings and VecNormalize, then evaluate it as the scripts evaluate themselves."""
+
+    algorithm: Literal["ppo", "trpo"]
+    """which peer"""
+    env_id: str
+    """a Gymnasium id"""
+    seconds: float
+    """how long to train"""
+    run_dir: Path
+    """a new folder for the results"""
+    seed: int = 1
+    """seeds the peer and its env"""
+
+
+class Recorder(BaseCallback):
+    """Notes each episode's return, and stops at a time limit or once the last 16 episodes average `goal`."""
+
+    def __init__(self, seconds: float = np.inf, goal: float = np.inf) -> None:
+        super().__init__()
+        self.limit, self.goal, self.started = seconds, goal, time.monotonic()
+        self.rows: list[dict[str, float]] = []
+        self.reached = False
+
+    def _on_step(self) -> bool:
+        self.seconds = time.monotonic() - self.started
+        for info in self.locals["infos"]:
+            if "episode" in info:
+                row = {"global_step": self.num_timesteps, "charts/SPS": self.num_timesteps / self.seconds}
+                self.rows.append(row | {"charts/episodic_return": float(info["episode"]["r"])})
+                self.reached = sum(row["charts/episodic_return"] for row in self.rows[-16:]) / 16 >= self.goal
+        return self.seconds < self.limit and not self.reached
+
+
+def make_peer(algorithm: str, env_id: str, seed: int, num_envs: int = 1, normalize: bool = True, **kwargs: Any) -> Any:
+    torch.set_num_threads(1)
+    mujoco.set_mju_user_warning(lambda message: "settotalmass" in message or print(message))
+    envs = make_vec_env(lambda: gym.make(env_id), num_envs, seed)
+    peer = {"ppo": PPO, "trpo": TRPO}[algorithm]
+    return peer("MlpPolicy", VecNormalize(envs) if normalize else envs, seed=seed, device="cpu", **kwargs)
+
+
+def evaluate(peer: Any, env_id: str, episodes: int = 20) -> np.ndarray:
+    returns, env = np.zeros(episodes), gym.make(env_id)
+    for episode in range(episodes):
+        observation, _ = env.reset(seed=2**31 + episode)
+        terminated = truncated = False
+        while not (terminated or truncated):
+            action, _ = peer.predict(peer.env.normalize_obs(observation), deterministic=True)
+            observation, reward, terminated, truncated, _ = env.step(action)
+            returns[episode] += float(reward)
+    return returns
+
+
+def main(args: Args) -> None:
+    args.run_dir.mkdir(parents=True)
+    peer = make_peer(args.algorithm, args.env_id, args.seed)
+    peer.learn(10**9, callback=(recorder := Recorder(args.seconds)))
+    returns = evaluate(peer, args.env_id)
+    summary = {"global_step": peer.num_timesteps, "train_seconds": recorder.seconds}
+    summary |= {"eval_return_mean": returns.mean(), "eval_return_std": returns.std()}
+    config = asdict(args) | {"exp_name": f"sb3-{args.algorithm}"}
+    (args.run_dir / "config.json").write_text(json.dumps(config, default=str))
+    (args.run_dir / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in recorder.rows))
+    (args.run_dir / "summary.json").write_text(json.dumps(summary))
+    print(f"Evaluation: mean return {returns.mean():.1f} ± {returns.std():.1f} over {len(returns)} episodes")
+
+
+if __name__ == "__main__":
+    main(tyro.cli(Args))

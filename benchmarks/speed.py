@@ -1,0 +1,187 @@
+"""Time the scripts as they ship beside Stable-Baselines3 and sb3-contrib. Linux only; run it on an idle machine.
+
+    python benchmarks/speed.py --record benchmarks/results/speed.json
+
+Every measurement is a fresh process with one torch thread, held to one core unless it says otherwise. The two
+sides of a comparison run in turn, and its figure is the median of the pairs' ratios. Imports are not timed.
+"""
+
+import contextlib
+import importlib
+import json
+import multiprocessing
+import os
+import resource
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import tyro
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+Result = dict[str, float]
+CHEETAH = "HalfCheetah-v5"
+SOLVED = 475
+
+
+@dataclass
+class Args:
+    """Print a Markdown table of speed ratios."""
+
+    pairs: int = 3
+    """how often each comparison is repeated, each time with a new seed"""
+    only: str = ""
+    """run only the comparisons whose name contains this"""
+    scale: float = 1.0
+    """multiplies the length of the runs that measure steps per second"""
+    record: Path | None = None
+    """also save every measurement in this JSON file"""
+
+
+def ours(script: str, seed: int, **settings: Any) -> Result:
+    """The script's own `train`, with a stopwatch around its vector env's `step`."""
+    module: Any = importlib.import_module(script)
+    make_envs, in_env = module.make_envs, 0.0
+
+    def timed(step: Callable, actions: Any) -> Any:
+        nonlocal in_env
+        started, result = time.perf_counter(), step(actions)
+        in_env += time.perf_counter() - started
+        return result
+
+    def make_timed_envs(args: Any) -> Any:
+        envs = make_envs(args)
+        envs.step = partial(timed, envs.step)
+        return envs
+
+    module.make_envs = make_timed_envs
+    with tempfile.TemporaryDirectory() as folder, open(os.devnull, "w") as quiet:
+        with contextlib.redirect_stdout(quiet), contextlib.redirect_stderr(quiet):
+            summary = module.train(module.Args(seed=seed, run_dir=folder, eval_episodes=1, **settings))
+        rows = list(map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines()))
+    solved = (row["global_step"] / row["charts/SPS"] for row in rows if row.get("charts/episodic_return", 0) >= SOLVED)
+    seconds = summary["train_seconds"]
+    result = {"steps/s": summary["global_step"] / seconds, "in env": in_env / seconds}
+    return result | {"solves/s": 1 / next(solved, float("inf"))}
+
+
+def ceiling(seed: int, steps: int) -> Result:
+    """PPO's vector env with no learner, on actions like those of its first policy."""
+    import numpy as np
+
+    import ppo_continuous as ppo
+
+    args = ppo.Args(env_id=CHEETAH)
+    envs = ppo.make_envs(args)
+    envs.reset(seed=seed)
+    noise = np.random.default_rng(seed).standard_normal((steps // args.num_envs, args.num_envs, 6), np.float32)
+    actions = (noise * np.float32(np.exp(args.init_log_std))).clip(-1, 1)
+    started = time.perf_counter()
+    for action in actions:
+        envs.step(action)
+    return {"steps/s": len(actions) * args.num_envs / (time.perf_counter() - started)}
+
+
+def theirs(algorithm: str, seed: int, steps: int, matched: bool = False) -> Result:
+    """A peer on HalfCheetah, with its own defaults or with ours."""
+    import torch
+    from peers import make_peer
+
+    settings: dict[str, Any] = {}
+    if matched:
+        our = importlib.import_module({"ppo": "ppo_continuous", "trpo": "trpo"}[algorithm]).Args()
+        network = {"net_arch": [our.hidden_dim] * 2, "activation_fn": torch.nn.ReLU, "log_std_init": our.init_log_std}
+        settings = {"num_envs": 16, "n_steps": 128, "batch_size": 512, "policy_kwargs": network}
+        settings |= {"learning_rate": our.learning_rate, "gae_lambda": our.gae_lambda}
+        if algorithm == "ppo":
+            settings |= {"n_epochs": our.update_epochs}
+        else:
+            settings |= {"n_critic_updates": our.update_epochs, "cg_max_steps": our.cg_iters}
+            settings |= {"target_kl": our.target_kl, "sub_sampling_factor": our.cg_stride}
+    peer = make_peer(algorithm, CHEETAH, seed, **settings)
+    started = time.perf_counter()
+    peer.learn(steps)
+    return {"steps/s": peer.num_timesteps / (time.perf_counter() - started)}
+
+
+def zoo_cartpole(seed: int) -> Result:
+    """SB3's PPO with RL Zoo's CartPole settings, until its last 16 episodes (one GRPO batch) average SOLVED."""
+    from peers import Recorder, make_peer
+
+    settings: dict[str, Any] = {"n_steps": 32, "batch_size": 256, "n_epochs": 20, "gamma": 0.98, "gae_lambda": 0.8}
+    settings |= {"learning_rate": lambda left: 1e-3 * left, "clip_range": lambda left: 0.2 * left}
+    peer = make_peer("ppo", "CartPole-v1", seed, num_envs=8, normalize=False, **settings)
+    peer.learn(100_000, callback=(recorder := Recorder(goal=SOLVED)))
+    return {"solves/s": 1 / recorder.seconds}  # if it never got there, this flatters it
+
+
+def measure_here(side: Callable[..., Result], seed: int, cores: int) -> Result:
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-cores:])
+    return side(seed=seed) | {"peak MB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}
+
+
+def measure(side: Callable[..., Result], seed: int, cores: int) -> Result:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(measure_here, side, seed, cores).result()
+
+
+def comparisons(scale: float) -> dict[str, tuple[Callable[..., Result], Callable[..., Result]]]:
+    def steps(rollouts: int) -> int:
+        return max(1, round(rollouts * scale)) * 2048
+
+    ppo = partial(ours, "ppo_continuous", env_id=CHEETAH, total_timesteps=steps(50))
+    trpo = partial(ours, "trpo", env_id=CHEETAH, total_timesteps=steps(50))
+    hybrid = partial(ours, "hybrid_grpo", env_id=CHEETAH, total_timesteps=steps(10), num_samples=4)
+    hopper = partial(ppo, env_id="Hopper-v5", total_timesteps=steps(25))
+    acrobot = partial(ours, "grpo_cartpole", env_id="Acrobot-v1", n_groups=4, total_timesteps=steps(75))
+    shape: dict[str, Any] = {"num_envs": 16, "num_steps": 128, "num_minibatches": 4, "total_timesteps": steps(25)}
+    return {
+        "PPO / SB3, defaults": (ppo, partial(theirs, "ppo", steps=steps(6))),
+        "TRPO / sb3-contrib, defaults": (trpo, partial(theirs, "trpo", steps=steps(6))),
+        "PPO / SB3, same settings": (partial(ppo, **shape), partial(theirs, "ppo", steps=steps(15), matched=True)),
+        "TRPO / sb3-contrib, same settings": (
+            partial(trpo, **shape),
+            partial(theirs, "trpo", steps=steps(15), matched=True),
+        ),
+        "PPO / the env alone": (partial(ppo, total_timesteps=steps(25)), partial(ceiling, steps=steps(25))),
+        "GRPO / SB3 PPO, solving CartPole": (partial(ours, "grpo_cartpole"), zoo_cartpole),
+        "PPO / Hybrid GRPO with K = 4": (partial(ppo, total_timesteps=steps(25)), partial(hybrid, **shape)),
+        "EnvPool / sync, PPO on Hopper, two cores": (partial(hopper, vectorization="envpool"), hopper),
+        "EnvPool / sync, GRPO on Acrobot, two cores": (partial(acrobot, vectorization="envpool"), acrobot),
+    }
+
+
+def table_row(name: str, pairs: list[list[Result]]) -> str:
+    def both(key: str, show: Callable[[float], str]) -> str:
+        sides = [[result[key] for result in side if key in result] for side in zip(*pairs, strict=True)]
+        return " / ".join(show(statistics.median(values)) for values in sides if values)
+
+    key = "steps/s" if "steps/s" in pairs[0][1] else "solves/s"
+    ratios = [first[key] / second[key] for first, second in pairs]
+    rates = both(key, lambda x: f"{x:,.0f}" if key == "steps/s" else f"{1 / x:.2f} s" if x else "never")
+    ratio = f"**{statistics.median(ratios):.2f}** ({', '.join(f'{ratio:.2f}' for ratio in ratios)})"
+    return f"| {name} | {ratio} | {rates} | {both('in env', '{:.0%}'.format)} | {both('peak MB', '{:.0f}'.format)} |"
+
+
+def main(args: Args) -> None:
+    print("| Comparison | Speed ratio (each pair) | Steps/s, or time | In the env | Peak MB |\n|---|--:|--:|--:|--:|")
+    results = {}
+    for name, sides in comparisons(args.scale).items():
+        if args.only in name:
+            cores = 2 if "two cores" in name else 1
+            results[name] = [[measure(side, seed + 1, cores) for side in sides] for seed in range(args.pairs)]
+            print(table_row(name, results[name]), flush=True)
+            if args.record:
+                args.record.write_text(json.dumps(results) + "\n")
+
+
+if __name__ == "__main__":
+    main(tyro.cli(Args))

@@ -1,0 +1,107 @@
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import torch
+
+import grpo_cartpole as grpo
+import hybrid_grpo as hybrid
+import ppo_continuous as ppo
+import trpo
+
+ROOT = Path(__file__).resolve().parents[1]
+SCRIPTS = [grpo, ppo, trpo, hybrid]
+WITH_CRITIC = [ppo, trpo, hybrid]
+MATCH = "toy_envs:lab/Match-v0"
+CONSTANT = "toy_envs:Constant-v0"
+
+
+def name_of(value):
+    return getattr(value, "SCRIPT", None)
+
+
+def toy(script, env_id=MATCH, **kwargs):
+    """Settings for a toy env, with actions that the script handles."""
+    kwargs.setdefault("actions", "discrete" if script is grpo else "box")
+    return {"env_id": env_id, "env_kwargs": json.dumps(kwargs)}
+
+
+def tiny(script, **settings):
+    """Settings for a run of a few iterations."""
+    shape = {"num_envs": 6} if script is grpo else {"num_envs": 2, "num_steps": 16}
+    return toy(script) | shape | {"total_timesteps": 90, "eval_episodes": 2, "run_dir": "run"} | settings
+
+
+def flags(settings):
+    return [f"--{name}={value}" for name, value in settings.items() if value is not None]
+
+
+def train(script, **settings):
+    return script.train(script.Args(**tiny(script, **settings)))
+
+
+def rows(folder="run"):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not strict JSON")
+
+    return [json.loads(line, parse_constant=refuse) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+
+
+def untimed_rows(folder="run"):
+    return [{key: value for key, value in row.items() if key != "charts/SPS"} for row in rows(folder)]
+
+
+def checkpoint(folder="run"):
+    return torch.load(Path(folder, "checkpoint.pt"), weights_only=True)
+
+
+def same_agent(first, second):
+    first, second = checkpoint(first)["agent"], checkpoint(second)["agent"]
+    return all(torch.equal(first[name], second[name]) for name in first)
+
+
+def contents(folder="run"):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def wait_until(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+
+
+def has_rows(folder="run"):
+    return (path := Path(folder, "metrics.jsonl")).exists() and path.stat().st_size > 0
+
+
+def python(*words, **kwargs):
+    return subprocess.run([sys.executable, *map(str, words)], capture_output=True, text=True, timeout=240, **kwargs)
+
+
+def session_processes(leader):
+    """The live processes that a command started with `background` has led to."""
+    found = []
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with suppress(OSError):
+            state, _, _, session = stat.read_text().rpartition(")")[2].split()[:4]
+            if int(session) == leader and state != "Z":
+                found.append(int(stat.parent.name))
+    return found
+
+
+@contextmanager
+def background(*words, **kwargs):
+    """Start a command in a session of its own, as a terminal would, and leave nothing of it running."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(list(map(str, words)), start_new_session=True, **pipes | kwargs) as process:
+        try:
+            yield process
+        finally:
+            for pid in session_processes(process.pid):
+                with suppress(ProcessLookupError):
+                    os.kill(pid, 9)

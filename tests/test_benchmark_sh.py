@@ -1,0 +1,82 @@
+"""benchmark.sh, run as a user runs it."""
+
+import importlib
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, background, checkpoint, has_rows, rows, session_processes, wait_until
+from test_wandb import read_log
+
+RUNNER = ROOT / "benchmark.sh"
+
+
+@pytest.fixture(autouse=True)
+def this_python(monkeypatch):
+    monkeypatch.setenv("PYTHON", sys.executable)
+
+
+def benchmark(*words):
+    return subprocess.run([RUNNER, *words], capture_output=True, text=True, timeout=200)
+
+
+def test_every_row_is_a_valid_command_with_a_folder_of_its_own():
+    lines = benchmark("--set", "all", "--seeds=4,5", "--steps", "1e3", "--out", "my $runs", "--dry-run").stdout
+    folders = set()
+    for number, (index, _, file, *words) in enumerate(map(shlex.split, lines.splitlines())):
+        args = importlib.import_module(Path(file).stem).parse_args(words)
+        assert (int(index), args.total_timesteps, args.seed in (4, 5)) == (number, 1000, True)
+        assert args.run_dir.startswith("my $runs/")
+        folders.add(args.run_dir)
+    assert len(folders) == len(lines.splitlines()) > 40
+    assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize("words", [["--jobs", "0"], ["--seeds", "a"], ["--rows", "nothing"], ["--steps"], ["--nope"]])
+def test_bad_usage(words):
+    result = benchmark(*words)
+    assert (result.returncode, words[-1] in result.stderr) == (2, True)
+
+
+def test_a_failed_run_is_named_and_stops_no_other_and_finished_ones_are_skipped(monkeypatch, tmp_path):
+    monkeypatch.setenv("WANDB_DIR", str(tmp_path))
+    broken, good = (Path(f"runs/benchmark/grpo/CartPole-v1-100-steps/seed-{seed}") for seed in (1, 2))
+    broken.mkdir(parents=True)
+    (broken / "checkpoint.pt").write_text("broken")
+    options = "--rows", "grpo/", "--steps", "100", "--track"
+    result = benchmark(*options, "--seeds", "1 2")
+    assert (result.returncode, result.stderr) == (1, f"FAILED: {broken}; see {broken}.log\n")
+    assert "damaged" in Path(f"{broken}.log").read_text()
+    assert json.loads((good / "summary.json").read_text())["global_step"] >= 100
+
+    (log,) = Path("wandb").glob("offline-run-*/*.wandb")
+    run = next(record.run for record in read_log(log) if record.HasField("run"))
+    commit = subprocess.getoutput(f"git -C {shlex.quote(str(ROOT))} describe --always --dirty || echo no-commit")
+    assert list(run.tags) == commit.splitlines()[-1:]
+    assert run.run_group == f"grpo-CartPole-v1-{run.tags[0]}"
+
+    again = benchmark(*options, "--seeds", "2")
+    assert (again.returncode, again.stdout) == (0, f"0 finished: {good}\n")
+
+
+def test_ctrl_c_leaves_nothing_running_and_the_next_call_resumes():
+    command = RUNNER, "--rows", "grpo/", "--steps", "1e9", "--seeds", "1 2 3", "--jobs", "2"
+    folders, steps = [f"runs/benchmark/grpo/CartPole-v1-1e9-steps/seed-{seed}" for seed in (1, 2, 3)], 0
+    for _ in range(2):
+        with background(*command) as process:
+            wait_until(lambda steps=steps: has_rows(folders[1]) and has_rows(folders[0]) and last_step(folders) > steps)
+            os.killpg(process.pid, signal.SIGINT)
+            assert process.wait(timeout=60) == 130
+            assert not session_processes(process.pid)
+        assert checkpoint(folders[0])["global_step"] == rows(folders[0])[-1]["global_step"] > steps
+        steps = max(checkpoint(folder)["global_step"] for folder in folders[:2])
+    assert not Path(folders[2]).exists()
+
+
+def last_step(folders):
+    return min(rows(folder)[-1]["global_step"] for folder in folders[:2])

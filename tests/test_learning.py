@@ -1,0 +1,21 @@
+"""With default settings, each script learns a real task. docs/benchmarks.md has the same over many seeds."""
+
+import pytest
+from helpers import grpo, hybrid, name_of, ppo, trpo
+
+
+@pytest.mark.parametrize(
+    ("script", "command", "goal"),
+    [
+        (grpo, "--n-groups 3", 475),
+        (grpo, "--advantage zscore", 475),
+        (grpo, "--env-id Acrobot-v1 --n-groups 4 --total-timesteps 400000", -100),
+        (ppo, "--env-id InvertedPendulum-v5 --total-timesteps 100000", 950),
+        (trpo, "--env-id CartPole-v1 --total-timesteps 100000", 475),
+        (trpo, "--env-id InvertedPendulum-v5 --total-timesteps 100000", 950),
+        (hybrid, "--env-id CartPole-v1 --total-timesteps 50000", 475),
+    ],
+    ids=name_of,
+)
+def test_learns(script, command, goal):
+    assert script.train(script.parse_args(command.split()))["eval_return_mean"] >= goal

@@ -1,0 +1,168 @@
+"""Envs as users write them are learned, and their faults are reported without losing work."""
+
+import json
+import multiprocessing
+from pathlib import Path
+
+import numpy as np
+import pytest
+import toy_envs
+from gymnasium import spaces
+from helpers import (
+    CONSTANT,
+    SCRIPTS,
+    checkpoint,
+    flags,
+    grpo,
+    hybrid,
+    name_of,
+    ppo,
+    rows,
+    tiny,
+    toy,
+    train,
+    untimed_rows,
+)
+
+
+def learns(script, **kwargs):
+    shape = {"num_envs": 16} if script is grpo else {"num_envs": 4, "num_steps": 32, "num_minibatches": 1}
+    settings = {"total_timesteps": 1200, "eval_episodes": 5, "gamma": 0.5, "learning_rate": 3e-3} | shape
+    return train(script, **toy(script, **kwargs), **settings)["eval_return_mean"] == 4
+
+
+@pytest.mark.parametrize("observations", ["dict", "tuple", "discrete", "matrix", "integer", "float64", "offset"])
+def test_observation_spaces_are_learned(script, observations):
+    assert learns(script, observations=observations)
+
+
+@pytest.mark.parametrize(
+    ("script", "actions"),
+    [
+        (script, actions)
+        for script in SCRIPTS
+        for actions in ["start", "matrix", "scalar", "lopsided", "infinite", "half-infinite", "float64"]
+        if script is not (ppo if actions == "start" else grpo)
+    ],
+    ids=name_of,
+)
+def test_action_spaces_are_respected_and_learned(script, actions):
+    assert learns(script, actions=actions)  # the env asserts each action's range, shape and dtype
+
+
+def test_an_observation_changed_in_place_trains_like_a_fresh_one(script):
+    train(script)
+    train(script, **toy(script, in_place=True), run_dir="in_place")
+    assert untimed_rows("in_place") == untimed_rows()
+
+
+def test_async_trains_like_sync(script):
+    train(script, vectorization="sync")
+    train(script, vectorization="async", run_dir="async")
+    assert untimed_rows("async") == untimed_rows()
+    assert not multiprocessing.active_children()
+
+
+@pytest.mark.parametrize("kwargs", [{"length": 1}, {"length": 100}, {"flat_reward": True}], ids=str)
+def test_odd_episodes_log_no_nan(script, kwargs):
+    summary = train(script, **toy(script, **kwargs))
+    assert summary["global_step"] == rows()[-1]["global_step"] >= 90  # `rows` refuses NaN
+    assert ("charts/episodic_return" in rows()[0]) == (script is grpo or kwargs != {"length": 100})
+
+
+def test_smallest_shapes_train(script):
+    shape = {"n_groups": 1} if script is grpo else {"num_steps": 5}
+    train(script, **toy(script, length=5), **shape, num_envs=1, num_minibatches=2, total_timesteps=1)
+    assert [row["global_step"] for row in rows()] == [5]
+    assert checkpoint()["optimizer"]["state"][0]["step"] == 2 * script.Args.update_epochs
+
+
+@pytest.mark.parametrize("env_id", ["CliffWalking-v1", "Blackjack-v1", "FrozenLake-v1"])
+@pytest.mark.parametrize("script", [script for script in SCRIPTS if script is not ppo], ids=name_of)
+def test_toy_text_runs_and_a_missing_time_limit_is_announced_once(script, env_id, cli):
+    status, output, _ = cli(script, *flags(tiny(script, env_id=env_id, env_kwargs="{}", eval_episodes=1)))
+    assert status == 0
+    assert output.count("cut at 1000 steps") == output.count("max_episode_steps") == (env_id != "FrozenLake-v1")
+    assert max(row.get("charts/episodic_length", 0) for row in rows()) <= 1000
+
+
+def draw_box(rng, dtypes):
+    shape, dtype = tuple(rng.integers(1, 4, rng.integers(3)).tolist()), dtypes[rng.integers(len(dtypes))]
+    low = rng.integers(-1000, 1000, shape).astype(float)
+    high = low + rng.integers(1, 50, shape)
+    if np.issubdtype(dtype, np.floating):
+        low, high = np.where(rng.random(shape) < 0.3, -np.inf, low), np.where(rng.random(shape) < 0.3, np.inf, high)
+    return spaces.Box(np.asarray(low, dtype), np.asarray(high, dtype), shape, dtype)
+
+
+def draw_discrete(rng):
+    return spaces.Discrete(int(rng.integers(1, 6)), start=int(rng.integers(-20, 20)))
+
+
+def draw_observations(rng, depth=0):
+    return [
+        lambda: draw_box(rng, [np.float32, np.float64, np.int32]),
+        lambda: draw_discrete(rng),
+        lambda: spaces.MultiDiscrete(rng.integers(2, 5, 2)),
+        lambda: spaces.MultiBinary(3),
+        lambda: spaces.Tuple([draw_observations(rng, depth + 1) for _ in range(2)]),
+        lambda: spaces.Dict({key: draw_observations(rng, depth + 1) for key in "ab"}),
+    ][rng.integers(6 if depth < 2 else 4)]()
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_drawn_spaces_train_and_act(script, seed, monkeypatch):
+    rng = np.random.default_rng(seed)
+    observations, discrete = draw_observations(rng), script is grpo or (script is not ppo and rng.random() < 0.4)
+    actions = draw_discrete(rng) if discrete else draw_box(rng, [np.float32, np.float64])
+    monkeypatch.setitem(toy_envs.SPACES, "drawn", (observations, actions))
+    assert train(script, **toy(script, CONSTANT, spaces="drawn"), total_timesteps=40)["eval_return_mean"] == 5
+    toy_envs.assert_in_space(script.load_agent("run").act(observations.sample(), deterministic=False), actions)
+
+
+@pytest.mark.parametrize("fault", ["reward", "observation"])
+def test_a_value_that_is_not_finite_is_named_with_its_step(script, fault, cli, monkeypatch):
+    monkeypatch.setattr(script, "CHECKPOINT_SECONDS", 0)
+    settings = tiny(script, **toy(script, CONSTANT, fault=fault, after=120), total_timesteps=5000)
+    status, _, error = cli(script, *flags(settings))
+    assert (status, error) == (1, f"Error: NaN or infinite {fault} at step {121 * settings['num_envs']}\n")
+    assert checkpoint()["global_step"] == rows()[-1]["global_step"]
+    assert all(tensor.isfinite().all() for tensor in checkpoint()["agent"].values())
+
+
+def test_a_loss_that_is_not_finite_is_named(script, cli):
+    status, _, error = cli(script, *flags(tiny(script, learning_rate=1e30)))
+    assert status == 1
+    assert error.startswith("Error: NaN or infinite losses/")
+    assert all(tensor.isfinite().all() for tensor in checkpoint()["agent"].values())
+
+
+@pytest.mark.filterwarnings("ignore:.*(ERROR|WARN)")
+@pytest.mark.parametrize("vectorization", ["sync", "async"])
+def test_a_bug_in_the_env_keeps_its_exception_and_the_checkpoint(script, vectorization, monkeypatch):
+    monkeypatch.setattr(script, "CHECKPOINT_SECONDS", 0)
+    with pytest.raises(ZeroDivisionError, match="user's env"):
+        train(
+            script, **toy(script, CONSTANT, fault="raise", after=120), total_timesteps=5000, vectorization=vectorization
+        )
+    assert checkpoint()["global_step"] > 0
+    assert not multiprocessing.active_children()
+
+
+def test_a_bug_in_the_constructor_is_not_taken_for_a_bad_keyword(script):
+    with pytest.raises(TypeError, match="has no len"):
+        train(script, **toy(script, CONSTANT, fault="constructor"))
+
+
+def test_an_early_bug_is_not_taken_for_a_failure_to_copy():
+    with pytest.raises(ZeroDivisionError):
+        train(hybrid, **toy(hybrid, CONSTANT, fault="raise"))
+
+
+def test_odd_names_stay_inside_runs_and_simultaneous_starts_differ(script, monkeypatch):
+    monkeypatch.setattr("time.strftime", lambda _: "the-same-second")
+    for _ in range(2):
+        train(script, run_dir=None, exp_name="../my run: é")
+    folders = list(Path("runs").iterdir())
+    assert len(folders) == 2
+    assert json.loads((folders[0] / "config.json").read_text())["exp_name"] == "../my run: é"

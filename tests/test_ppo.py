@@ -1,0 +1,51 @@
+"""The clipped update, which PPO, GRPO and Hybrid GRPO share."""
+
+import math
+
+import pytest
+import torch
+from helpers import checkpoint, ppo, rows, train
+from torch.testing import assert_close
+
+
+def test_clipped_loss_has_no_gradient_on_its_clipped_side():
+    ratio = torch.tensor([1.3, 0.7, 1.1, 1.3, 0.7, 0.9], requires_grad=True)
+    loss = ppo.clipped_policy_loss(ratio, torch.tensor([1.0, 1, 1, -1, -1, -1]), 0.2)
+    loss.backward()
+    assert loss.item() == pytest.approx(-(1.2 + 0.7 + 1.1 - 1.3 - 0.8 - 0.9) / 6, abs=1e-6)
+    assert_close(ratio.grad * 6, torch.tensor([0.0, -1, -1, 1, 0, 1]))
+
+
+def test_critic_loss_by_hand():
+    values, old, returns = torch.tensor([1.0, -1.0]), torch.zeros(2), torch.tensor([2.0, 2.0])
+    assert ppo.critic_loss(values, old, returns, None).item() == pytest.approx((1 + 9) / 4)
+    assert ppo.critic_loss(values, old, returns, 0.5).item() == pytest.approx((1.5**2 + 9) / 4)
+
+
+def test_metrics_by_hand():
+    metrics = ppo.ratio_metrics(torch.tensor([2.0, 1.1]).log(), 0.2)
+    assert metrics["losses/old_approx_kl"] == pytest.approx(-math.log(2.2) / 2)
+    assert metrics["losses/approx_kl"] == pytest.approx((1.1 - math.log(2.2)) / 2)
+    assert metrics["losses/clipfrac"] == 0.5
+    assert ppo.explained_variance(torch.tensor([0.0, 1.0]), torch.tensor([0.0, 2.0])) == pytest.approx(0.75)
+    assert ppo.explained_variance(torch.tensor([0.0, 1.0]), torch.ones(2)) == 0
+
+
+@pytest.mark.parametrize(("count", "sizes"), [(1, [5]), (2, [3, 2]), (9, [1] * 5)])
+def test_minibatches_use_each_row_once_and_keep_it_together(count, sizes):
+    parts = list(ppo.minibatches(ppo.Batch(*(torch.arange(5) + 10 * column for column in range(6))), count))
+    assert [len(part.actions) for part in parts] == sizes
+    assert sorted(torch.cat([part.observations for part in parts]).tolist()) == [0, 1, 2, 3, 4]
+    assert all(torch.equal(part.returns, part.observations + 50) for part in parts)
+
+
+def test_target_kl_ends_the_epochs():
+    for target_kl, steps in (None, 6), (1e-12, 2):
+        train(ppo, total_timesteps=1, update_epochs=3, num_minibatches=2, target_kl=target_kl, run_dir=str(steps))
+        assert checkpoint(str(steps))["optimizer"]["state"][0]["step"] == steps
+
+
+def test_learning_rate_falls_linearly(script):
+    train(script, learning_rate=0.01, total_timesteps=100)
+    starts = [0] + [row["global_step"] for row in rows()[:-1]]
+    assert [row["charts/learning_rate"] for row in rows()] == pytest.approx([0.01 * (1 - s / 100) for s in starts])
