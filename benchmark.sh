@@ -73,6 +73,7 @@ Usage: ./benchmark.sh [options]        or: sbatch --array=0-N benchmark.sh [opti
   --track        log to wandb, grouped by row and tagged with the commit
   --dry-run      print each run's array index and command, and run nothing
 Finished runs are skipped and interrupted ones resumed. Set PYTHON to choose the interpreter.
+The grpo set needs EnvPool: pip install envpool.
 USAGE
 }
 

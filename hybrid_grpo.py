@@ -34,6 +34,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, dataclass, fields, replace
 from importlib.metadata import version
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -43,6 +44,7 @@ import numpy as np
 import torch
 import tyro
 from gymnasium.envs.mujoco.mujoco_rendering import MujocoRenderer
+from PIL import Image
 from torch import Tensor, nn
 from tqdm import tqdm
 
@@ -50,11 +52,6 @@ from tqdm import tqdm
 
 SCRIPT = "hybrid_grpo"
 DEFAULT_EPISODE_STEPS = 1000  # where the episodes of an env with no time limit are cut
-
-# What a copy of the simulator shares with the original, because a step leaves it alone. P is toy text's transitions.
-IMMUTABLE = {type(None), bool, int, float, str, np.float32, np.float64, np.int64}
-DESCRIPTIONS = gym.Space, gym.envs.registration.EnvSpec, mujoco.MjModel, MujocoRenderer
-TABLES = {"P", "metadata", "observation_structure", "_saved_kwargs", "_ezpickle_kwargs"}
 
 
 @dataclass
@@ -211,9 +208,9 @@ class Categorical(NamedTuple):
     log_probs: Tensor  # (..., number of actions)
 
     def sample(self) -> Tensor:
-        """Each action rings after a random wait, shorter for likelier ones. The first to ring has the right odds."""
-        waits = torch.empty(self.log_probs.shape).exponential_()  # the CPU's generator is the one that is saved
-        return (self.log_probs - waits.log().to(self.log_probs.device)).argmax(-1)
+        """The Gumbel-max trick: add -log(exponential noise) to each log-probability, and take the largest."""
+        noise = torch.empty(self.log_probs.shape).exponential_()  # the CPU's generator is the one that is saved
+        return (self.log_probs - noise.log().to(self.log_probs.device)).argmax(-1)
 
     def mode(self) -> Tensor:
         return self.log_probs.argmax(-1)
@@ -288,7 +285,7 @@ class Agent(nn.Module):
         self.observation_moments = RunningMoments(obs_dim)
 
     def normalize(self, observations: np.ndarray) -> Tensor:
-        """Flat observations (..., obs_dim) as the networks take them."""
+        """Flat observations (..., obs_dim) as a network takes them. The clip keeps a rare outlier harmless."""
         moments = self.observation_moments
         inputs = torch.as_tensor(observations, device=moments.mean.device)
         return (((inputs - moments.mean) / moments.std).clamp(-10, 10) if self.norm_obs else inputs).float()
@@ -296,7 +293,7 @@ class Agent(nn.Module):
     @torch.inference_mode()
     def act(self, observation: Any, deterministic: bool = True) -> Any:
         """One observation as the env gives it, to one action as the env takes it."""
-        flat = np.asarray(gym.spaces.flatten(self.observation_space, observation))
+        flat = np.asarray(gym.spaces.flatten(self.observation_space, observation), np.float64)
         policy = self.actor(self.normalize(flat))
         return self.actor.to_env(policy.mode() if deterministic else policy.sample())
 
@@ -331,58 +328,32 @@ class FlatEnv(gym.Wrapper):
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env if is_flat(env.observation_space) else gym.wrappers.FlattenObservation(env))
 
-    def reset(self, **kwargs: Any) -> tuple[Any, dict]:
-        return self.env.reset(**kwargs)[0], {}
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
+        if seed is not None:  # for envs that draw from the global generators instead of from `self.np_random`
+            random.seed(seed)
+            np.random.seed(seed)
+        return self.env.reset(seed=seed, options=options)[0], {}
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
         return *self.env.step(action)[:4], {}
 
 
-def copy_env(env: gym.Env, memo: dict[int, Any], spares: dict[tuple, Any]) -> gym.Env:
-    """An independent copy of an env and its wrappers, valid until the next copy made with the same `spares`.
-
-    `copy.deepcopy` would silently give a fresh MuJoCo env, so attributes are copied one by one. `memo` is deepcopy's:
-    it keeps two references to one object that way. What is slow to build is kept in `spares` and overwritten.
-    """
-    while type(env) in (gym.wrappers.PassiveEnvChecker, gym.wrappers.OrderEnforcing):
-        env = vars(env)["env"]  # these two only check, and the real env has passed them
-    twin = memo[id(env)] = object.__new__(type(env))
-    state = twin.__dict__ = vars(env).copy()
-    for name, value in vars(env).items():
-        if type(value) in IMMUTABLE or isinstance(value, DESCRIPTIONS) or (name in TABLES and type(value) is dict):
-            continue
-        if id(value) in memo:
-            state[name] = memo[id(value)]
-        elif type(value) is np.ndarray and value.dtype != object:
-            state[name] = memo[id(value)] = value.copy()
-        elif isinstance(value, gym.Env):
-            state[name] = copy_env(value, memo, spares)
-        elif isinstance(value, (mujoco.MjData, np.random.Generator)):
-            if (key := (len(memo), name, id(getattr(value, "model", None)))) not in spares:
-                spares[key] = copy.copy(value) if isinstance(value, mujoco.MjData) else copy.deepcopy(value)
-            state[name] = memo[id(value)] = spare = spares[key]
-            if isinstance(value, mujoco.MjData):
-                mujoco.mj_copyData(spare, value.model, value)  # qpos and qvel alone are not exact on Ant
-            else:
-                spare.bit_generator.state = value.bit_generator.state  # all K actions meet the same luck
-        else:
-            state[name] = copy.deepcopy(value, memo)
-    return twin
-
-
 class TryActions(gym.Wrapper):
-    """`step` is given K actions. It takes the first, tries the others on copies, and reports all K in its `info`."""
+    """`step` is given K actions. It takes the first, tries the others on copies, and reports all K in its `info`.
 
-    def __init__(self, env: gym.Env, num_samples: int, check_every: int = 100) -> None:
+    Every `check_every` steps it tries the first action too, and stops the run if the copy got that step wrong.
+    """
+
+    def __init__(self, env: gym.Env, num_samples: int, draws_globally: bool = False, check_every: int = 100) -> None:
         super().__init__(env)
         self.action_space = gym.vector.utils.batch_space(env.action_space, num_samples)
-        self.check_every, self.steps, self.draws_globally = check_every, 0, False
+        self.check_every, self.steps, self.draws_globally = check_every, 0, draws_globally
         self.spares: dict[tuple, Any] = {}
 
     def try_action(self, action: Any, checking: bool) -> np.ndarray:
         # Saving Python's and NumPy's global generators is slow, so the checks find out whether the env draws from them.
         before = (random.getstate(), np.random.get_state()) if checking or self.draws_globally else None
-        outcome = pack_outcome(*copy_env(self.env, {}, self.spares).step(action)[:3])
+        outcome = pack_outcome(*copy_env(self.env, {}, self.spares).step(action.copy())[:3])
         if before:
             self.draws_globally |= pickle.dumps(before) != pickle.dumps((random.getstate(), np.random.get_state()))
             random.setstate(before[0])
@@ -394,10 +365,10 @@ class TryActions(gym.Wrapper):
         predicted = self.try_action(actions[0], checking) if checking else None
         tried = [self.try_action(action, checking) for action in actions[1:]]
         observation, reward, terminated, truncated, _ = self.env.step(actions[0])
-        taken = pack_outcome(observation, reward, terminated)
-        if predicted is not None and not np.array_equal(predicted, taken, equal_nan=True):
+        actual = pack_outcome(observation, reward, terminated)
+        if predicted is not None and not np.array_equal(predicted, actual, equal_nan=True):
             raise RunError(f"a copy of {self.unwrapped} gave a different step from the env itself")
-        return observation, reward, terminated, truncated, {"outcomes": np.array([taken, *tried])}
+        return observation, reward, terminated, truncated, {"outcomes": np.array([actual, *tried])}
 
 
 def pack_outcome(observation: np.ndarray, reward: Any, terminated: bool) -> np.ndarray:
@@ -406,9 +377,14 @@ def pack_outcome(observation: np.ndarray, reward: Any, terminated: bool) -> np.n
     return outcome
 
 
+def unpack_outcomes(outcomes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Next observations (..., obs_dim), rewards (...) and terminations (...)."""
+    return outcomes[..., :-2], outcomes[..., -2].copy(), outcomes[..., -1] == 1
+
+
 def make_envs(args: Args) -> gym.vector.VectorEnv:
-    check_copying(args)
-    return vectorize(args, lambda: TryActions(FlatEnv(make_env(args)), args.num_samples), allow_native=False)
+    globally = check_copying(args)
+    return vectorize(args, lambda: TryActions(FlatEnv(make_env(args)), args.num_samples, globally), allow_native=False)
 
 
 def collect_rollouts(envs: gym.vector.VectorEnv, agent: Agent, args: Args, global_step: int) -> Iterator[Rollout]:
@@ -432,8 +408,8 @@ def collect_rollouts(envs: gym.vector.VectorEnv, agent: Agent, args: Args, globa
             observations[t + 1], real[t] = observation, ~ended
             ended = terminated[t] | truncated[t]
             global_step += int(np.count_nonzero(real[t]))
-            check_finite(global_step, observation=observation, reward=outcomes[t, ..., -2])
-            check_finite(global_step, observation=outcomes[t])
+            next_observations, all_rewards, _ = unpack_outcomes(outcomes[t])
+            check_finite(global_step, observation=np.append(observation, next_observations), reward=all_rewards)
 
             episode_return += rewards[t]
             length += real[t]
@@ -442,11 +418,21 @@ def collect_rollouts(envs: gym.vector.VectorEnv, agent: Agent, args: Args, globa
                 episodes.append((episode_return[n], int(length[n])))
                 episode_return[n] = discounted_return[n] = length[n] = 0
         if real.any():
-            taken = rewards, terminated, truncated, real, discounted_returns, episodes
-            yield Rollout(observations, torch.stack(actions), outcomes, *taken)
+            path = rewards, terminated, truncated, real, discounted_returns, episodes
+            yield Rollout(observations, torch.stack(actions), outcomes, *path)
 
 
 # ====================================================== Advantages ====================================================
+
+
+def normalize_rewards(rewards: np.ndarray, rollout: Rollout, moments: RunningMoments) -> np.ndarray:
+    """r / std(discounted return), which keeps the critic's targets near 1 in any task. Outliers are clipped.
+
+    This rollout counts too, since the policy that acted never saw these statistics. If returns barely vary, the size
+    of a typical reward stands in for their spread; otherwise every reward would be clipped to the same value.
+    """
+    moments.update(rollout.discounted_returns[rollout.real])
+    return (rewards / max(float(moments.std), np.abs(rollout.rewards[rollout.real]).mean())).clip(-10, 10)
 
 
 def td_errors(
@@ -467,7 +453,7 @@ def gae(deltas: np.ndarray, ended: np.ndarray, gamma: float, gae_lambda: float) 
 def group_advantages(deltas: np.ndarray, taken: np.ndarray) -> np.ndarray:
     """Advantages (B, K) whose gradient, averaged over K, has the same mean as PPO's and less noise.
 
-    `taken` (B,) is the taken action's GAE. It splits into a first step and a tail: A_t = delta_t + gamma * lambda * A_(t+1).
+    `taken` (B,) is the taken action's GAE: a first step, delta_t, plus a tail, gamma * lambda * A_(t+1).
     The first step is known for all K actions, and each is measured against the mean of the others.
     The tail is known for the taken action alone, and counts K times because the loss averages over K.
     """
@@ -492,15 +478,14 @@ class Batch(NamedTuple):
 @torch.no_grad()
 def make_batch(agent: Agent, rollout: Rollout, scale: Callable[[np.ndarray], np.ndarray], args: Args) -> Batch:
     """Values and log-probabilities take one pass here, instead of one per step while acting."""
-    rewards, real = rollout.outcomes[..., -2].copy(), rollout.real
+    (next_observations, rewards, terminated), real = unpack_outcomes(rollout.outcomes), rollout.real
     if args.norm_reward:
-        agent.return_moments.update(rollout.discounted_returns[real])
-        rewards = (rewards / float(agent.return_moments.std)).clip(-10, 10)
+        rewards = normalize_rewards(rewards, rollout, agent.return_moments)
     rewards[real] = scale(rewards[real])
     inputs = agent.normalize(rollout.observations[:-1, :, None])
     values = agent.critic(inputs).squeeze(-1).cpu().numpy()  # (T, N, 1)
-    next_values = agent.critic(agent.normalize(rollout.outcomes[..., :-2])).squeeze(-1).cpu().numpy()  # (T, N, K)
-    deltas = td_errors(rewards, values, next_values, rollout.outcomes[..., -1] == 1, args.gamma)
+    next_values = agent.critic(agent.normalize(next_observations)).squeeze(-1).cpu().numpy()  # (T, N, K)
+    deltas = td_errors(rewards, values, next_values, terminated, args.gamma)
     taken = gae(deltas[..., 0], rollout.terminated | rollout.truncated, args.gamma, args.gae_lambda)[real]  # (B,)
     advantages = group_advantages(deltas[real], taken)  # (B, K)
     values = values[real]
@@ -510,7 +495,8 @@ def make_batch(agent: Agent, rollout: Rollout, scale: Callable[[np.ndarray], np.
         advantages /= taken.std() + 1e-8
     observations, actions = inputs[real], rollout.actions[real]
     log_probs = agent.actor(observations).log_prob(actions)
-    return Batch(observations, actions, log_probs, *map(inputs.new_tensor, (advantages, values, returns)))
+    tensor = inputs.new_tensor  # float32, on the networks' device
+    return Batch(observations, actions, log_probs, tensor(advantages), tensor(values), tensor(returns))
 
 
 # ======================================================== Update ======================================================
@@ -520,7 +506,7 @@ def minibatches(batch: Batch, count: int) -> Iterator[Batch]:
     """Shuffle, and split into `count` near-equal parts, none of them empty."""
     order = torch.randperm(len(batch.actions)).to(batch.actions.device)
     parts = [column.index_select(0, order).tensor_split(min(count, len(order))) for column in batch]
-    return map(Batch, *parts)
+    return (Batch(*columns) for columns in zip(*parts, strict=True))
 
 
 def clipped_policy_loss(ratio: Tensor, advantages: Tensor, clip_coef: float) -> Tensor:
@@ -689,7 +675,6 @@ def evaluation_seeds(seed: int, count: int) -> list[int]:
 
 
 def seed_global_generators(seed: int) -> None:
-    """Python's and NumPy's are for envs that draw from them instead of from `self.np_random`."""
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)
@@ -713,9 +698,7 @@ def open_env(args: Args, render_mode: str | None = None) -> gym.Env:
     try:
         kwargs = {**json.loads(args.env_kwargs), **({"render_mode": render_mode} if render_mode else {})}
     except (ValueError, TypeError):
-        raise UsageError(
-            f"--env-kwargs must be a JSON object such as '{{\"g\": 9.8}}', not {args.env_kwargs}"
-        ) from None
+        raise UsageError(f'--env-kwargs must be a JSON object like {{"g": 9.8}}, not {args.env_kwargs}') from None
     if not isinstance(steps := kwargs.get("max_episode_steps", 1), int) or steps < 1:
         raise UsageError(f"max_episode_steps in --env-kwargs is {steps!r}, but must be a whole number, at least 1")
     if os.getcwd() not in sys.path:
@@ -741,9 +724,7 @@ def make_agent(args: Args, num_steps: int | None = None, samples_per_step: int =
         obs_dim = gym.spaces.flatdim(env.observation_space)
         if (samples := rows * samples_per_step) * (obs_dim + args.hidden_dim) > MAX_ROLLOUT_NUMBERS:
             size = f"{samples:,} samples x ({obs_dim:,} inputs + {args.hidden_dim} hidden units)"
-            raise UsageError(
-                f"a rollout of {size} is over the limit of {MAX_ROLLOUT_NUMBERS:,}: use fewer envs or steps"
-            )
+            raise UsageError(f"a rollout of {size} passes the limit of {MAX_ROLLOUT_NUMBERS:,}: use fewer samples")
         require(args, f"from 1 to {rows}, the samples in a rollout", lambda x: x <= rows, "num_minibatches")
         seed_global_generators(args.seed)
         return Agent(env, args).to("cuda" if args.cuda else "cpu")
@@ -797,8 +778,6 @@ def vectorize(args: Args, make_one: Callable[[], gym.Env], allow_native: bool) -
 
 def reset_envs(envs: gym.vector.VectorEnv, seeds: list[int]) -> np.ndarray:
     """Start every copy from its own seed. A NumPy-batched env has one generator for all, and takes one seed."""
-    random.seed(seeds[0])
-    np.random.seed(seeds[0])
     seed: Any = seeds if isinstance(envs, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv | EnvPool) else seeds[0]
     observations: np.ndarray = envs.reset(seed=seed)[0]
     if not np.isfinite(observations).all():
@@ -806,15 +785,54 @@ def reset_envs(envs: gym.vector.VectorEnv, seeds: list[int]) -> np.ndarray:
     return observations
 
 
-def check_copying(args: Args, steps: int = 100) -> None:
-    """Refuse an env unless trying actions on it matches taking them, and leaves it playing like an untouched twin."""
+# What a copy of the simulator shares with the original, because a step leaves it alone. P is toy text's transitions.
+IMMUTABLE = {type(None), bool, int, float, str, np.float32, np.float64, np.int64}
+DESCRIPTIONS = gym.Space, gym.envs.registration.EnvSpec, mujoco.MjModel, MujocoRenderer
+TABLES = {"P", "metadata", "observation_structure", "_saved_kwargs", "_ezpickle_kwargs"}
+
+
+def copy_env(env: gym.Env, memo: dict[int, Any], spares: dict[tuple, Any]) -> gym.Env:
+    """An independent copy of an env and its wrappers, valid until the next copy made with the same `spares`.
+
+    `copy.deepcopy` would silently give a fresh MuJoCo env, so attributes are copied one by one. `memo` is deepcopy's:
+    it keeps two references to one object that way. What is slow to build is kept in `spares` and overwritten.
+    """
+    while type(env) in (gym.wrappers.PassiveEnvChecker, gym.wrappers.OrderEnforcing):
+        env = vars(env)["env"]  # these two only check, and the real env has passed them
+    twin = memo[id(env)] = object.__new__(type(env))
+    state = twin.__dict__ = vars(env).copy()
+    for name, value in vars(env).items():
+        if type(value) in IMMUTABLE or isinstance(value, DESCRIPTIONS) or (name in TABLES and type(value) is dict):
+            continue
+        if id(value) in memo:
+            state[name] = memo[id(value)]
+        elif type(value) is np.ndarray and value.dtype != object:
+            state[name] = memo[id(value)] = value.copy()
+        elif isinstance(value, gym.Env):
+            state[name] = copy_env(value, memo, spares)
+        elif isinstance(value, (mujoco.MjData, np.random.Generator)):
+            if (key := (len(memo), name, id(getattr(value, "model", None)))) not in spares:
+                spares[key] = copy.copy(value) if isinstance(value, mujoco.MjData) else copy.deepcopy(value)
+            state[name] = memo[id(value)] = spare = spares[key]
+            if isinstance(value, mujoco.MjData):
+                mujoco.mj_copyData(spare, value.model, value)  # qpos and qvel alone are not exact on Ant
+            else:
+                spare.bit_generator.state = value.bit_generator.state  # all K actions meet the same luck
+        else:
+            state[name] = copy.deepcopy(value, memo)
+    return twin
+
+
+def check_copying(args: Args, steps: int = 100) -> bool:
+    """Refuse an env unless trying actions on it matches taking them, and leaves it playing like an untouched twin.
+
+    Returns whether the env drew from a global random generator.
+    """
     with closing(FlatEnv(make_env(args))) as twin, closing(FlatEnv(make_env(args))) as env:
         trier, histories = TryActions(env, 2, check_every=1), []
         trier.action_space.seed(0)
         samples = [trier.action_space.sample() for _ in range(steps)]
-        for player, actions in (twin, [pair[0] for pair in samples]), (trier, samples):
-            random.seed(0)
-            np.random.seed(0)
+        for player, actions in (twin, [pair[0].copy() for pair in samples]), (trier, samples):
             player.reset(seed=0)
             histories.append(history := list[np.ndarray]())
             for action in actions:
@@ -829,6 +847,7 @@ def check_copying(args: Args, steps: int = 100) -> None:
                     player.reset()
     if not np.array_equal(histories[0], histories[1], equal_nan=True):
         raise UsageError(f"{args.env_id} cannot be copied to try actions on: it strayed from a twin with the same seed")
+    return trier.draws_globally
 
 
 def load_reward_scaling(scaling: str | Callable[[float], float]) -> Callable[[np.ndarray], np.ndarray]:
@@ -903,10 +922,9 @@ def score(agent: Agent, args: Args) -> dict[str, float]:
     returns = evaluate(agent, args)
     if not np.isfinite(returns).all():
         raise RunError("NaN or infinite reward in the evaluation")
-    print(
-        f"Evaluation: mean return {returns.mean():.1f} ± {returns.std():.1f} over {len(returns)} episodes", flush=True
-    )
-    return {"eval_return_mean": float(returns.mean()), "eval_return_std": float(returns.std())}
+    mean, std = float(returns.mean()), float(returns.std())
+    print(f"Evaluation: mean return {mean:.1f} ± {std:.1f} over {len(returns)} episodes", flush=True)
+    return {"eval_return_mean": mean, "eval_return_std": std}
 
 
 def show(agent: Agent, args: Args, video: Path) -> None:
@@ -914,13 +932,11 @@ def show(agent: Agent, args: Args, video: Path) -> None:
     seed = evaluation_seeds(args.seed, 1)[0]
     try:
         if args.capture_video:
-            import imageio.v3 as imageio
-
             with closing(make_env(args, "rgb_array")) as env:
                 fps = env.metadata.get("render_fps", 30)
                 stride, steps = max(1, round(fps / 25)), play_episode(agent, env, seed, args.eval_deterministic)
-                frames = [np.asarray(env.render())[::2, ::2].copy() for t, _ in enumerate(steps) if t % stride == 0]
-            imageio.imwrite(video, frames, duration=1000 * stride / fps, loop=0)
+                frames = [Image.fromarray(np.asarray(env.render())).reduce(2) for _ in islice(steps, 0, None, stride)]
+            frames[0].save(video, save_all=True, append_images=frames[1:], duration=1000 * stride / fps, loop=0)
             print(f"Video: {video}", file=sys.stderr)
         if args.render:
             with closing(make_env(args, "human")) as env:

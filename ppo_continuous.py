@@ -29,6 +29,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, dataclass, fields, replace
 from importlib.metadata import version
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -37,6 +38,7 @@ import mujoco
 import numpy as np
 import torch
 import tyro
+from PIL import Image
 from torch import Tensor, nn
 from tqdm import tqdm
 
@@ -231,7 +233,7 @@ class Agent(nn.Module):
         self.observation_moments = RunningMoments(obs_dim)
 
     def normalize(self, observations: np.ndarray) -> Tensor:
-        """Flat observations (..., obs_dim) as the networks take them."""
+        """Flat observations (..., obs_dim) as a network takes them. The clip keeps a rare outlier harmless."""
         moments = self.observation_moments
         inputs = torch.as_tensor(observations, device=moments.mean.device)
         return (((inputs - moments.mean) / moments.std).clamp(-10, 10) if self.norm_obs else inputs).float()
@@ -239,7 +241,7 @@ class Agent(nn.Module):
     @torch.inference_mode()
     def act(self, observation: Any, deterministic: bool = True) -> Any:
         """One observation as the env gives it, to one action as the env takes it."""
-        flat = np.asarray(gym.spaces.flatten(self.observation_space, observation))
+        flat = np.asarray(gym.spaces.flatten(self.observation_space, observation), np.float64)
         policy = self.actor(self.normalize(flat))
         return self.actor.to_env(policy.mode() if deterministic else policy.sample())
 
@@ -273,8 +275,11 @@ class FlatEnv(gym.Wrapper):
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env if is_flat(env.observation_space) else gym.wrappers.FlattenObservation(env))
 
-    def reset(self, **kwargs: Any) -> tuple[Any, dict]:
-        return self.env.reset(**kwargs)[0], {}
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
+        if seed is not None:  # for envs that draw from the global generators instead of from `self.np_random`
+            random.seed(seed)
+            np.random.seed(seed)
+        return self.env.reset(seed=seed, options=options)[0], {}
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
         return *self.env.step(action)[:4], {}
@@ -319,6 +324,16 @@ def collect_rollouts(envs: gym.vector.VectorEnv, agent: Agent, args: Args, globa
 # ====================================================== Advantages ====================================================
 
 
+def normalize_rewards(rewards: np.ndarray, rollout: Rollout, moments: RunningMoments) -> np.ndarray:
+    """r / std(discounted return), which keeps the critic's targets near 1 in any task. Outliers are clipped.
+
+    This rollout counts too, since the policy that acted never saw these statistics. If returns barely vary, the size
+    of a typical reward stands in for their spread; otherwise every reward would be clipped to the same value.
+    """
+    moments.update(rollout.discounted_returns[rollout.real])
+    return (rewards / max(float(moments.std), np.abs(rollout.rewards[rollout.real]).mean())).clip(-10, 10)
+
+
 def td_errors(
     rewards: np.ndarray, values: np.ndarray, next_values: np.ndarray, terminated: np.ndarray, gamma: float
 ) -> np.ndarray:
@@ -350,8 +365,7 @@ def make_batch(agent: Agent, rollout: Rollout, args: Args) -> Batch:
     """Values and log-probabilities take one pass here, instead of one per step while acting."""
     rewards, real = rollout.rewards, rollout.real
     if args.norm_reward:
-        agent.return_moments.update(rollout.discounted_returns[real])
-        rewards = (rewards / float(agent.return_moments.std)).clip(-10, 10)
+        rewards = normalize_rewards(rewards, rollout, agent.return_moments)
     inputs = agent.normalize(rollout.observations)
     values = agent.critic(inputs).squeeze(-1).cpu().numpy()  # (T + 1, N)
     deltas = td_errors(rewards, values[:-1], values[1:], rollout.terminated, args.gamma)
@@ -362,7 +376,8 @@ def make_batch(agent: Agent, rollout: Rollout, args: Args) -> Batch:
         advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
     observations, actions = inputs[:-1][real], rollout.actions[real]
     log_probs = agent.actor(observations).log_prob(actions)
-    return Batch(observations, actions, log_probs, *map(inputs.new_tensor, (advantages, values, returns)))
+    tensor = inputs.new_tensor  # float32, on the networks' device
+    return Batch(observations, actions, log_probs, tensor(advantages), tensor(values), tensor(returns))
 
 
 # ======================================================== Update ======================================================
@@ -372,7 +387,7 @@ def minibatches(batch: Batch, count: int) -> Iterator[Batch]:
     """Shuffle, and split into `count` near-equal parts, none of them empty."""
     order = torch.randperm(len(batch.actions)).to(batch.actions.device)
     parts = [column.index_select(0, order).tensor_split(min(count, len(order))) for column in batch]
-    return map(Batch, *parts)
+    return (Batch(*columns) for columns in zip(*parts, strict=True))
 
 
 def clipped_policy_loss(ratio: Tensor, advantages: Tensor, clip_coef: float) -> Tensor:
@@ -539,7 +554,6 @@ def evaluation_seeds(seed: int, count: int) -> list[int]:
 
 
 def seed_global_generators(seed: int) -> None:
-    """Python's and NumPy's are for envs that draw from them instead of from `self.np_random`."""
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)
@@ -563,9 +577,7 @@ def open_env(args: Args, render_mode: str | None = None) -> gym.Env:
     try:
         kwargs = {**json.loads(args.env_kwargs), **({"render_mode": render_mode} if render_mode else {})}
     except (ValueError, TypeError):
-        raise UsageError(
-            f"--env-kwargs must be a JSON object such as '{{\"g\": 9.8}}', not {args.env_kwargs}"
-        ) from None
+        raise UsageError(f'--env-kwargs must be a JSON object like {{"g": 9.8}}, not {args.env_kwargs}') from None
     if not isinstance(steps := kwargs.get("max_episode_steps", 1), int) or steps < 1:
         raise UsageError(f"max_episode_steps in --env-kwargs is {steps!r}, but must be a whole number, at least 1")
     if os.getcwd() not in sys.path:
@@ -591,9 +603,7 @@ def make_agent(args: Args, num_steps: int | None = None, samples_per_step: int =
         obs_dim = gym.spaces.flatdim(env.observation_space)
         if (samples := rows * samples_per_step) * (obs_dim + args.hidden_dim) > MAX_ROLLOUT_NUMBERS:
             size = f"{samples:,} samples x ({obs_dim:,} inputs + {args.hidden_dim} hidden units)"
-            raise UsageError(
-                f"a rollout of {size} is over the limit of {MAX_ROLLOUT_NUMBERS:,}: use fewer envs or steps"
-            )
+            raise UsageError(f"a rollout of {size} passes the limit of {MAX_ROLLOUT_NUMBERS:,}: use fewer samples")
         require(args, f"from 1 to {rows}, the samples in a rollout", lambda x: x <= rows, "num_minibatches")
         seed_global_generators(args.seed)
         return Agent(env, args).to("cuda" if args.cuda else "cpu")
@@ -647,8 +657,6 @@ def vectorize(args: Args, make_one: Callable[[], gym.Env], allow_native: bool) -
 
 def reset_envs(envs: gym.vector.VectorEnv, seeds: list[int]) -> np.ndarray:
     """Start every copy from its own seed. A NumPy-batched env has one generator for all, and takes one seed."""
-    random.seed(seeds[0])
-    np.random.seed(seeds[0])
     seed: Any = seeds if isinstance(envs, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv | EnvPool) else seeds[0]
     observations: np.ndarray = envs.reset(seed=seed)[0]
     if not np.isfinite(observations).all():
@@ -711,10 +719,9 @@ def score(agent: Agent, args: Args) -> dict[str, float]:
     returns = evaluate(agent, args)
     if not np.isfinite(returns).all():
         raise RunError("NaN or infinite reward in the evaluation")
-    print(
-        f"Evaluation: mean return {returns.mean():.1f} ± {returns.std():.1f} over {len(returns)} episodes", flush=True
-    )
-    return {"eval_return_mean": float(returns.mean()), "eval_return_std": float(returns.std())}
+    mean, std = float(returns.mean()), float(returns.std())
+    print(f"Evaluation: mean return {mean:.1f} ± {std:.1f} over {len(returns)} episodes", flush=True)
+    return {"eval_return_mean": mean, "eval_return_std": std}
 
 
 def show(agent: Agent, args: Args, video: Path) -> None:
@@ -722,13 +729,11 @@ def show(agent: Agent, args: Args, video: Path) -> None:
     seed = evaluation_seeds(args.seed, 1)[0]
     try:
         if args.capture_video:
-            import imageio.v3 as imageio
-
             with closing(make_env(args, "rgb_array")) as env:
                 fps = env.metadata.get("render_fps", 30)
                 stride, steps = max(1, round(fps / 25)), play_episode(agent, env, seed, args.eval_deterministic)
-                frames = [np.asarray(env.render())[::2, ::2].copy() for t, _ in enumerate(steps) if t % stride == 0]
-            imageio.imwrite(video, frames, duration=1000 * stride / fps, loop=0)
+                frames = [Image.fromarray(np.asarray(env.render())).reduce(2) for _ in islice(steps, 0, None, stride)]
+            frames[0].save(video, save_all=True, append_images=frames[1:], duration=1000 * stride / fps, loop=0)
             print(f"Video: {video}", file=sys.stderr)
         if args.render:
             with closing(make_env(args, "human")) as env:

@@ -6,7 +6,7 @@
 Each iteration:
   1. Play `num_steps` steps in each of `num_envs` envs.
   2. Estimate how much better each action did than the critic expected (GAE).
-  3. Take one natural-gradient step, as long as a limit on the policy's KL divergence allows, and fit the critic.
+  3. Take the longest natural-gradient step that a limit on the policy's KL divergence allows, and fit the critic.
 
 Paper: Schulman et al. 2015, arXiv 1502.05477. Added to it: advantages come from GAE, observations and rewards are
 normalised, time limits bootstrap, and the trust region shrinks over the run.
@@ -30,6 +30,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, dataclass, fields, replace
 from importlib.metadata import version
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -38,6 +39,7 @@ import mujoco
 import numpy as np
 import torch
 import tyro
+from PIL import Image
 from torch import Tensor, nn
 from tqdm import tqdm
 
@@ -198,9 +200,9 @@ class Categorical(NamedTuple):
     log_probs: Tensor  # (..., number of actions)
 
     def sample(self) -> Tensor:
-        """Each action rings after a random wait, shorter for likelier ones. The first to ring has the right odds."""
-        waits = torch.empty(self.log_probs.shape).exponential_()  # the CPU's generator is the one that is saved
-        return (self.log_probs - waits.log().to(self.log_probs.device)).argmax(-1)
+        """The Gumbel-max trick: add -log(exponential noise) to each log-probability, and take the largest."""
+        noise = torch.empty(self.log_probs.shape).exponential_()  # the CPU's generator is the one that is saved
+        return (self.log_probs - noise.log().to(self.log_probs.device)).argmax(-1)
 
     def mode(self) -> Tensor:
         return self.log_probs.argmax(-1)
@@ -275,7 +277,7 @@ class Agent(nn.Module):
         self.observation_moments = RunningMoments(obs_dim)
 
     def normalize(self, observations: np.ndarray) -> Tensor:
-        """Flat observations (..., obs_dim) as the networks take them."""
+        """Flat observations (..., obs_dim) as a network takes them. The clip keeps a rare outlier harmless."""
         moments = self.observation_moments
         inputs = torch.as_tensor(observations, device=moments.mean.device)
         return (((inputs - moments.mean) / moments.std).clamp(-10, 10) if self.norm_obs else inputs).float()
@@ -283,7 +285,7 @@ class Agent(nn.Module):
     @torch.inference_mode()
     def act(self, observation: Any, deterministic: bool = True) -> Any:
         """One observation as the env gives it, to one action as the env takes it."""
-        flat = np.asarray(gym.spaces.flatten(self.observation_space, observation))
+        flat = np.asarray(gym.spaces.flatten(self.observation_space, observation), np.float64)
         policy = self.actor(self.normalize(flat))
         return self.actor.to_env(policy.mode() if deterministic else policy.sample())
 
@@ -317,8 +319,11 @@ class FlatEnv(gym.Wrapper):
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env if is_flat(env.observation_space) else gym.wrappers.FlattenObservation(env))
 
-    def reset(self, **kwargs: Any) -> tuple[Any, dict]:
-        return self.env.reset(**kwargs)[0], {}
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
+        if seed is not None:  # for envs that draw from the global generators instead of from `self.np_random`
+            random.seed(seed)
+            np.random.seed(seed)
+        return self.env.reset(seed=seed, options=options)[0], {}
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
         return *self.env.step(action)[:4], {}
@@ -363,6 +368,16 @@ def collect_rollouts(envs: gym.vector.VectorEnv, agent: Agent, args: Args, globa
 # ====================================================== Advantages ====================================================
 
 
+def normalize_rewards(rewards: np.ndarray, rollout: Rollout, moments: RunningMoments) -> np.ndarray:
+    """r / std(discounted return), which keeps the critic's targets near 1 in any task. Outliers are clipped.
+
+    This rollout counts too, since the policy that acted never saw these statistics. If returns barely vary, the size
+    of a typical reward stands in for their spread; otherwise every reward would be clipped to the same value.
+    """
+    moments.update(rollout.discounted_returns[rollout.real])
+    return (rewards / max(float(moments.std), np.abs(rollout.rewards[rollout.real]).mean())).clip(-10, 10)
+
+
 def td_errors(
     rewards: np.ndarray, values: np.ndarray, next_values: np.ndarray, terminated: np.ndarray, gamma: float
 ) -> np.ndarray:
@@ -394,8 +409,7 @@ def make_batch(agent: Agent, rollout: Rollout, args: Args) -> Batch:
     """Values and log-probabilities take one pass here, instead of one per step while acting."""
     rewards, real = rollout.rewards, rollout.real
     if args.norm_reward:
-        agent.return_moments.update(rollout.discounted_returns[real])
-        rewards = (rewards / float(agent.return_moments.std)).clip(-10, 10)
+        rewards = normalize_rewards(rewards, rollout, agent.return_moments)
     inputs = agent.normalize(rollout.observations)
     values = agent.critic(inputs).squeeze(-1).cpu().numpy()  # (T + 1, N)
     deltas = td_errors(rewards, values[:-1], values[1:], rollout.terminated, args.gamma)
@@ -406,7 +420,8 @@ def make_batch(agent: Agent, rollout: Rollout, args: Args) -> Batch:
         advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
     observations, actions = inputs[:-1][real], rollout.actions[real]
     log_probs = agent.actor(observations).log_prob(actions)
-    return Batch(observations, actions, log_probs, *map(inputs.new_tensor, (advantages, values, returns)))
+    tensor = inputs.new_tensor  # float32, on the networks' device
+    return Batch(observations, actions, log_probs, tensor(advantages), tensor(values), tensor(returns))
 
 
 # ======================================================== Update ======================================================
@@ -416,7 +431,7 @@ def minibatches(batch: Batch, count: int) -> Iterator[Batch]:
     """Shuffle, and split into `count` near-equal parts, none of them empty."""
     order = torch.randperm(len(batch.actions)).to(batch.actions.device)
     parts = [column.index_select(0, order).tensor_split(min(count, len(order))) for column in batch]
-    return map(Batch, *parts)
+    return (Batch(*columns) for columns in zip(*parts, strict=True))
 
 
 def mean_kl(old: Gaussian | Categorical, new: Gaussian | Categorical) -> Tensor:
@@ -491,11 +506,11 @@ def update_actor(actor: nn.Module, batch: Batch, target_kl: float, args: Args) -
 
     def is_good() -> bool:
         policy = actor(batch.observations)
-        return bool(before < surrogate(policy) < math.inf and mean_kl(old, policy) <= target_kl)  # False for NaN
+        return bool(old_surrogate < surrogate(policy) < math.inf and mean_kl(old, policy) <= target_kl)  # NaN fails
 
     current = actor(batch.observations)
-    old, before = frozen(current), surrogate(current)
-    gradient = flat_gradient(before, actor)
+    old, old_surrogate = frozen(current), surrogate(current)
+    gradient = flat_gradient(old_surrogate, actor)
     # Drawn at random, because a fixed stride through (T, N) rows would see only some of the envs.
     subsample = torch.randperm(len(batch.actions))[:: args.cg_stride]
     product = fisher_product(actor, batch.observations[subsample], args.cg_damping)
@@ -651,7 +666,6 @@ def evaluation_seeds(seed: int, count: int) -> list[int]:
 
 
 def seed_global_generators(seed: int) -> None:
-    """Python's and NumPy's are for envs that draw from them instead of from `self.np_random`."""
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)
@@ -675,9 +689,7 @@ def open_env(args: Args, render_mode: str | None = None) -> gym.Env:
     try:
         kwargs = {**json.loads(args.env_kwargs), **({"render_mode": render_mode} if render_mode else {})}
     except (ValueError, TypeError):
-        raise UsageError(
-            f"--env-kwargs must be a JSON object such as '{{\"g\": 9.8}}', not {args.env_kwargs}"
-        ) from None
+        raise UsageError(f'--env-kwargs must be a JSON object like {{"g": 9.8}}, not {args.env_kwargs}') from None
     if not isinstance(steps := kwargs.get("max_episode_steps", 1), int) or steps < 1:
         raise UsageError(f"max_episode_steps in --env-kwargs is {steps!r}, but must be a whole number, at least 1")
     if os.getcwd() not in sys.path:
@@ -703,9 +715,7 @@ def make_agent(args: Args, num_steps: int | None = None, samples_per_step: int =
         obs_dim = gym.spaces.flatdim(env.observation_space)
         if (samples := rows * samples_per_step) * (obs_dim + args.hidden_dim) > MAX_ROLLOUT_NUMBERS:
             size = f"{samples:,} samples x ({obs_dim:,} inputs + {args.hidden_dim} hidden units)"
-            raise UsageError(
-                f"a rollout of {size} is over the limit of {MAX_ROLLOUT_NUMBERS:,}: use fewer envs or steps"
-            )
+            raise UsageError(f"a rollout of {size} passes the limit of {MAX_ROLLOUT_NUMBERS:,}: use fewer samples")
         require(args, f"from 1 to {rows}, the samples in a rollout", lambda x: x <= rows, "num_minibatches")
         seed_global_generators(args.seed)
         return Agent(env, args).to("cuda" if args.cuda else "cpu")
@@ -759,8 +769,6 @@ def vectorize(args: Args, make_one: Callable[[], gym.Env], allow_native: bool) -
 
 def reset_envs(envs: gym.vector.VectorEnv, seeds: list[int]) -> np.ndarray:
     """Start every copy from its own seed. A NumPy-batched env has one generator for all, and takes one seed."""
-    random.seed(seeds[0])
-    np.random.seed(seeds[0])
     seed: Any = seeds if isinstance(envs, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv | EnvPool) else seeds[0]
     observations: np.ndarray = envs.reset(seed=seed)[0]
     if not np.isfinite(observations).all():
@@ -823,10 +831,9 @@ def score(agent: Agent, args: Args) -> dict[str, float]:
     returns = evaluate(agent, args)
     if not np.isfinite(returns).all():
         raise RunError("NaN or infinite reward in the evaluation")
-    print(
-        f"Evaluation: mean return {returns.mean():.1f} ± {returns.std():.1f} over {len(returns)} episodes", flush=True
-    )
-    return {"eval_return_mean": float(returns.mean()), "eval_return_std": float(returns.std())}
+    mean, std = float(returns.mean()), float(returns.std())
+    print(f"Evaluation: mean return {mean:.1f} ± {std:.1f} over {len(returns)} episodes", flush=True)
+    return {"eval_return_mean": mean, "eval_return_std": std}
 
 
 def show(agent: Agent, args: Args, video: Path) -> None:
@@ -834,13 +841,11 @@ def show(agent: Agent, args: Args, video: Path) -> None:
     seed = evaluation_seeds(args.seed, 1)[0]
     try:
         if args.capture_video:
-            import imageio.v3 as imageio
-
             with closing(make_env(args, "rgb_array")) as env:
                 fps = env.metadata.get("render_fps", 30)
                 stride, steps = max(1, round(fps / 25)), play_episode(agent, env, seed, args.eval_deterministic)
-                frames = [np.asarray(env.render())[::2, ::2].copy() for t, _ in enumerate(steps) if t % stride == 0]
-            imageio.imwrite(video, frames, duration=1000 * stride / fps, loop=0)
+                frames = [Image.fromarray(np.asarray(env.render())).reduce(2) for _ in islice(steps, 0, None, stride)]
+            frames[0].save(video, save_all=True, append_images=frames[1:], duration=1000 * stride / fps, loop=0)
             print(f"Video: {video}", file=sys.stderr)
         if args.render:
             with closing(make_env(args, "human")) as env:

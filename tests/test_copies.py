@@ -17,7 +17,8 @@ SHARED = {
         unsupported_actions training_seeds evaluation_seeds seed_global_generators is_flat time_limit open_env
         make_agent EnvPool vectorize reset_envs read_checkpoint with_saved_settings load_agent score show
         evaluate_saved Run parse_args main Agent.normalize Agent.act""",
-    (ppo, trpo, hybrid): "Gaussian GaussianActor make_env td_errors gae explained_variance show_mujoco_warning",
+    (ppo, trpo, hybrid): "Gaussian GaussianActor make_env td_errors gae explained_variance show_mujoco_warning "
+    "normalize_rewards",
     (ppo, grpo, hybrid): "clipped_policy_loss ratio_metrics",
     (ppo, grpo, trpo): "plain_settings",
     (grpo, trpo, hybrid): "Categorical CategoricalActor",
@@ -77,5 +78,5 @@ def test_imports_only_declared_packages(script):
     for node in ast.walk(ast.parse(Path(script.__file__).read_text())):
         if isinstance(node, ast.Import | ast.ImportFrom):
             imported |= {getattr(node, "module", alias.name).split(".")[0] for alias in node.names}
-    declared = {"torch", "gymnasium", "mujoco", "imageio", "numpy", "tyro", "tqdm", "wandb", "envpool"}
+    declared = {"torch", "gymnasium", "mujoco", "PIL", "numpy", "tyro", "tqdm", "wandb", "envpool"}
     assert imported - sys.stdlib_module_names <= declared

@@ -67,7 +67,15 @@ def test_targets_bootstrap_from_the_final_observation_only_at_a_time_limit(scrip
 @with_critic
 def test_rewards_are_divided_by_the_spread_of_the_discounted_return(script):
     args, agent, rollouts = counter(script, num_steps=3, gae_lambda=1)
-    assert_allclose(batch_of(script, agent, next(rollouts), args).returns.flatten(), 2 / np.std([1, 2.5]), rtol=1e-5)
+    agent.return_moments.update(np.array([-9.0, 9.0]))
+    returns = batch_of(script, agent, next(rollouts), args).returns.flatten()
+    assert_allclose(returns, 2 / np.std([-9, 9, 1, 2.5]), rtol=1e-5)
+
+
+@with_critic
+def test_returns_that_barely_vary_give_way_to_the_typical_reward(script):
+    args, agent, rollouts = counter(script, num_steps=3, gae_lambda=1)
+    assert_allclose(batch_of(script, agent, next(rollouts), args).returns.flatten(), 2 / np.mean([1, 2]), rtol=1e-5)
 
 
 @with_critic

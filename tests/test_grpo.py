@@ -125,6 +125,6 @@ def test_ended_envs_are_not_simulated(monkeypatch):
 def test_zscore_refuses_an_env_that_ignores_its_seed(monkeypatch):
     import toy_envs
 
-    monkeypatch.setattr(toy_envs.Match, "observe", lambda env: np.random.rand(2).astype(np.float32))
+    monkeypatch.setattr(toy_envs.Match, "observe", lambda env: np.random.default_rng().random(2).astype(np.float32))
     with pytest.raises(grpo.RunError, match=r"self\.np_random"):
         collect(env_id=MATCH, advantage="zscore")

@@ -1,7 +1,6 @@
 """Trying actions on a copy of the simulator, and the estimator that uses them."""
 
 import json
-import random
 from pathlib import Path
 
 import numpy as np
@@ -26,11 +25,9 @@ def test_trying_gives_what_taking_gives_and_changes_nothing(env_id, kwargs):
     args = hybrid.Args(env_id=env_id, env_kwargs=json.dumps(kwargs))
 
     def play(env, actions):
-        random.seed(3)
-        np.random.seed(3)
         env.reset(seed=3)
         for action in actions:
-            observation, reward, terminated, truncated, info = env.step(action)
+            observation, reward, terminated, truncated, info = env.step(action.copy())
             yield [*observation, reward, terminated], info
             if terminated or truncated:
                 env.reset()
@@ -66,6 +63,18 @@ def test_refusals(cli, settings, words):
     assert status == 2
     assert all(word in " ".join(error.replace("│", " ").split()) for word in words)
     assert not Path("run").exists()
+
+
+def test_a_rare_draw_from_a_global_generator_leaves_the_real_stream_alone():
+    rewards = []
+    for num_samples in 1, 4:
+        args = hybrid.Args(
+            env_id="toy_envs:Nested-v0", env_kwargs='{"noise": "rare"}', num_samples=num_samples, num_envs=1
+        )
+        envs = hybrid.make_envs(args)
+        envs.reset(seed=0)
+        rewards.append([envs.step(np.zeros((1, num_samples, 2), np.float32))[1].item() for _ in range(10)])
+    assert rewards[0] == rewards[1]
 
 
 def test_state_that_escapes_only_later_stops_the_run():
@@ -123,9 +132,11 @@ def test_default_scaling_is_tanh_of_the_normalised_reward():
     args = hybrid.Args(**tiny(hybrid, **toy(hybrid, "toy_envs:Counter-v0"), num_envs=1, num_steps=5, gamma=0))
     agent = hybrid.make_agent(args)
     rollout = next(hybrid.collect_rollouts(hybrid.make_envs(args), agent, args, 0))
+    agent.return_moments.update(np.array([-20.0, 20.0]))
     batch = hybrid.make_batch(agent, rollout, hybrid.load_reward_scaling(args.reward_scaling), args)
-    rewards = np.array([1, 2, 11, 12])
-    assert_allclose(batch.returns.flatten(), np.tanh(rewards / rewards.std()), rtol=1e-5)
+    assert_allclose(
+        batch.returns.flatten(), np.tanh(np.array([1, 2, 11, 12]) / np.std([-20, 20, 1, 2, 11, 12])), rtol=1e-5
+    )
 
 
 def test_a_users_scaling_function_is_used(cli):
@@ -144,7 +155,7 @@ def test_steps_are_real_and_simulator_steps_count_the_tried_ones(monkeypatch):
 
     calls, step = [], toy_envs.Match.step
     monkeypatch.setattr(toy_envs.Match, "step", lambda env, action: calls.append(1) or step(env, action))
-    monkeypatch.setattr(hybrid, "check_copying", lambda args: None)
+    monkeypatch.setattr(hybrid, "check_copying", lambda args: False)
     train(hybrid, num_samples=5, num_steps=10, total_timesteps=48)
     assert [(row["global_step"], row["charts/simulator_steps"]) for row in rows()] == [(16, 80), (32, 160), (48, 240)]
     assert len(calls) == 240 + 2 + 2 * 4  # one spot check per env, and two evaluation episodes

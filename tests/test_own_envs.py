@@ -25,13 +25,15 @@ from helpers import (
 )
 
 
-def learns(script, **kwargs):
+def learns(script, best=4, **kwargs):
     shape = {"num_envs": 16} if script is grpo else {"num_envs": 4, "num_steps": 32, "num_minibatches": 1}
     settings = {"total_timesteps": 1200, "eval_episodes": 5, "gamma": 0.5, "learning_rate": 3e-3} | shape
-    return train(script, **toy(script, **kwargs), **settings)["eval_return_mean"] == 4
+    return train(script, **toy(script, **kwargs), **settings)["eval_return_mean"] == best
 
 
-@pytest.mark.parametrize("observations", ["dict", "tuple", "discrete", "matrix", "integer", "float64", "offset"])
+@pytest.mark.parametrize(
+    "observations", ["dict", "tuple", "discrete", "matrix", "integer", "bool", "float64", "offset"]
+)
 def test_observation_spaces_are_learned(script, observations):
     assert learns(script, observations=observations)
 
@@ -54,6 +56,20 @@ def test_an_observation_changed_in_place_trains_like_a_fresh_one(script):
     train(script)
     train(script, **toy(script, in_place=True), run_dir="in_place")
     assert untimed_rows("in_place") == untimed_rows()
+
+
+def test_one_step_episodes_with_a_large_constant_reward_are_learned(script):
+    assert learns(script, best=21, length=1, bonus=20)
+
+
+def test_async_workers_seed_their_global_generators():
+    args = ppo.Args(env_id="toy_envs:Nested-v0", env_kwargs='{"noise": "global"}', num_envs=3, vectorization="async")
+    envs = ppo.make_envs(args)
+    ppo.reset_envs(envs, [1, 1, 2])
+    rewards = envs.step(np.zeros((3, 2), np.float32))[1]
+    ppo.reset_envs(envs, [2, 3, 1])
+    assert rewards[0] == rewards[1] == envs.step(np.zeros((3, 2), np.float32))[1][2] != rewards[2]
+    envs.close()
 
 
 def test_async_trains_like_sync(script):

@@ -14,6 +14,7 @@ OBSERVATIONS = {
     "discrete": (Discrete(4), lambda cue: 3 * cue),
     "matrix": (Box(0, 1, (2, 3)), lambda cue: np.full((2, 3), cue, np.float32)),
     "integer": (Box(0, 255, (2,), np.uint8), lambda cue: np.uint8([200 * cue, 7])),
+    "bool": (Box(0, 1, (2,), bool), lambda cue: np.array([cue, 1], bool)),
     "float64": (Box(-1, 1, (1,), np.float64), lambda cue: np.float64([cue])),
     "offset": (Box(990, 1010, (2,)), lambda cue: np.float32([1000 + cue, 1000])),
     "sequence": (Sequence(Discrete(2)), lambda cue: (cue,)),
@@ -43,10 +44,11 @@ def assert_in_space(action, space):
 class Match(gym.Env):
     """Each step shows a cue and pays 1 for the matching answer: chance earns half of `length`."""
 
-    def __init__(self, observations="box", actions="discrete", length=4, in_place=False, flat_reward=False):
+    def __init__(self, observations="box", actions="discrete", length=4, in_place=False, flat_reward=False, bonus=0):
         self.observation_space = OBSERVATIONS[observations][0]
         self.action_space, self.split = ACTIONS[actions]
         self.kind, self.length, self.flat_reward = observations, length, flat_reward
+        self.bonus = bonus
         self.array = np.zeros(2, np.float32) if in_place else None
 
     def observe(self):
@@ -66,7 +68,7 @@ class Match(gym.Env):
         assert_in_space(action, self.action_space)
         reward = float(self.flat_reward or (np.ravel(action)[0] > self.split) == self.cue)
         self.t += 1
-        return self.observe(), reward, self.t == self.length, False, {}
+        return self.observe(), reward + self.bonus, self.t == self.length, False, {}
 
 
 class Counter(gym.Env):
@@ -147,7 +149,9 @@ class Nested(gym.Env):
 
     def step(self, action):
         self.steps += 1
-        self.bodies[0].move(action + (np.random.normal() + random.random() if self.noise == "global" else 0))
+        action *= 0.5  # in place
+        draws = self.noise == "global" or (self.noise == "rare" and self.steps == 7)
+        self.bodies[0].move(action + (np.random.normal() + random.random() if draws else 0))
         if self.hidden_after is not None and self.steps > self.hidden_after:
             HIDDEN[self.name] += 1
         return self.body.position, HIDDEN[self.name] - sum(self.body.trail["visits"]), False, False, {}
