@@ -25,8 +25,7 @@ quick   trpo         trpo            Acrobot-v1           --total-timesteps 2000
 quick   hybrid       hybrid_grpo     CartPole-v1          --total-timesteps 150000
 
 full    ppo          ppo_continuous  HalfCheetah-v5
-full    trpo         trpo            HalfCheetah-v5       --target-kl 0.03 --gae-lambda 0.9
-full    trpo-default trpo            HalfCheetah-v5
+full    trpo         trpo            HalfCheetah-v5
 full    ppo          ppo_continuous  Hopper-v5            $upright
 full    trpo         trpo            Hopper-v5            $upright --target-kl 0.05
 full    ppo          ppo_continuous  Walker2d-v5          $upright

@@ -743,7 +743,7 @@ class EnvPool(gym.vector.VectorWrapper):
         if json.loads(args.env_kwargs).keys() - {"max_episode_steps"}:
             raise UsageError("EnvPool's keywords differ from Gymnasium's: --env-kwargs may set only max_episode_steps")
         settings = {"num_envs": args.num_envs, "max_episode_steps": time_limit(env) or DEFAULT_EPISODE_STEPS}
-        self.build: Any = lambda seed: envpool.make_gymnasium(args.env_id, seed=seed, **settings)
+        self.build = lambda seed: envpool.make_gymnasium(args.env_id, seed=seed, **settings)
         super().__init__(self.build(0))
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict]:

@@ -56,7 +56,7 @@ class Args:
     target_kl: float = 0.02
     """the trust region: the most that a step may change the policy, as a mean KL divergence"""
     anneal_kl: bool = True
-    """shrink the trust region linearly to 0 over the run"""
+    """shrink the trust region linearly to 0, and freeze the observation statistics after a quarter of the run"""
     cg_iters: int = 10
     """conjugate-gradient steps; more gets closer to the natural gradient and takes longer"""
     cg_damping: float = 0.1
@@ -577,7 +577,9 @@ def train(args: Args) -> dict[str, float]:
             metrics = update_actor(agent.actor, batch, args.target_kl * (remaining if args.anneal_kl else 1), args)
             metrics |= update_critic(agent.critic, optimizer, batch, args)
             # Only now, so that the update saw the same inputs as the policy that acted, and its ratios started at 1.
-            agent.observation_moments.update(rollout.observations[:-1][rollout.real])
+            # New statistics move the policy too, which a shrinking trust region soon has no room to undo.
+            if remaining > 0.75 or not args.anneal_kl:
+                agent.observation_moments.update(rollout.observations[:-1][rollout.real])
             run.log(len(batch.actions), rollout.episodes, metrics)
         return run.finish()
 
@@ -734,7 +736,7 @@ class EnvPool(gym.vector.VectorWrapper):
         if json.loads(args.env_kwargs).keys() - {"max_episode_steps"}:
             raise UsageError("EnvPool's keywords differ from Gymnasium's: --env-kwargs may set only max_episode_steps")
         settings = {"num_envs": args.num_envs, "max_episode_steps": time_limit(env) or DEFAULT_EPISODE_STEPS}
-        self.build: Any = lambda seed: envpool.make_gymnasium(args.env_id, seed=seed, **settings)
+        self.build = lambda seed: envpool.make_gymnasium(args.env_id, seed=seed, **settings)
         super().__init__(self.build(0))
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict]:

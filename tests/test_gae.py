@@ -87,10 +87,10 @@ def test_reset_steps_are_not_counted(script):
 @with_critic
 def test_critic_sees_past_the_time_limit(script):
     """Reward 1 for ever is worth 1 / (1 - 0.9) = 10. Treating the 5-step limit as the end would give under 4.1."""
-    settings = {"gamma": 0.9, "norm_reward": False, "learning_rate": 0.02, "total_timesteps": 4000, "update_epochs": 2}
+    settings = {"gamma": 0.9, "norm_reward": False, "norm_obs": False, "total_timesteps": 1500}
     train(script, **toy(script, CONSTANT), **settings, **({"reward_scaling": "none"} if script is hybrid else {}))
     agent = script.load_agent("run")
-    assert agent.critic(agent.normalize(np.zeros(1))).item() == pytest.approx(10, abs=0.3)
+    assert agent.critic(agent.normalize(np.ones(1))).item() == pytest.approx(10, abs=0.3)
 
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=name_of)

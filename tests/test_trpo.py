@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from helpers import rows, toy, train, trpo
+from helpers import checkpoint, rows, toy, train, trpo
 from torch import distributions
 from torch.nn.utils import parameters_to_vector
 from torch.testing import assert_close
@@ -108,3 +108,17 @@ def test_line_search_takes_the_longest_good_step_and_survives_nan():
 def test_training_stays_inside_the_trust_region(actions):
     train(trpo, **toy(trpo, actions=actions), target_kl=0.005, total_timesteps=400)
     assert 0.002 < max(row["losses/kl"] for row in rows()) <= 0.005
+
+
+def test_observation_statistics_freeze_when_the_trust_region_shrinks():
+    for anneal_kl, count in (True, 96), (False, 320):
+        train(
+            trpo,
+            **toy(trpo, length=100),
+            num_steps=8,
+            total_timesteps=320,
+            anneal_kl=anneal_kl,
+            run_dir=str(count),
+            num_envs=4,
+        )
+        assert checkpoint(str(count))["agent"]["observation_moments.count"] == count

@@ -109,7 +109,7 @@ class Constant(gym.Env):
         if self.drawn:
             self.observation_space.seed(0)
             self.first = self.observation_space.sample()
-        return self.first if self.drawn else np.zeros(1, np.float32), {}
+        return self.first if self.drawn else np.ones(1, np.float32), {}
 
     def step(self, action):
         assert_in_space(action, self.action_space)
@@ -117,7 +117,7 @@ class Constant(gym.Env):
         fault = self.fault if self.steps > self.after else None
         if fault == "raise":
             raise ZeroDivisionError("a bug in the user's env")
-        observation = self.first if self.drawn else np.float32([np.nan if fault == "observation" else 0])
+        observation = self.first if self.drawn else np.float32([np.nan if fault == "observation" else 1])
         return observation, np.inf if fault == "reward" else 1.0, False, False, {}
 
 
