@@ -143,6 +143,14 @@ def comparisons(scale: float) -> dict[str, tuple[Callable[..., Result], Callable
     hopper = partial(ppo, env_id="Hopper-v5", total_timesteps=steps(25))
     acrobot = partial(ours, "grpo_cartpole", env_id="Acrobot-v1", n_groups=4, total_timesteps=steps(75))
     shape: dict[str, Any] = {"num_envs": 16, "num_steps": 128, "num_minibatches": 4, "total_timesteps": steps(25)}
+    lengths = {"grpo_cartpole": 25, "ppo_continuous": 5, "trpo": 5, "hybrid_grpo": 1}
+    scaling = {
+        f"{script}, ten times as long / short": (
+            partial(ours, script, total_timesteps=10 * steps(rollouts)),
+            partial(ours, script, total_timesteps=steps(rollouts)),
+        )
+        for script, rollouts in lengths.items()
+    }
     return {
         "PPO / SB3, defaults": (ppo, partial(theirs, "ppo", steps=steps(6))),
         "TRPO / sb3-contrib, defaults": (trpo, partial(theirs, "trpo", steps=steps(6))),
@@ -156,6 +164,7 @@ def comparisons(scale: float) -> dict[str, tuple[Callable[..., Result], Callable
         "PPO / Hybrid GRPO with K = 4": (partial(ppo, total_timesteps=steps(25)), partial(hybrid, **shape)),
         "EnvPool / sync, PPO on Hopper, two cores": (partial(hopper, vectorization="envpool"), hopper),
         "EnvPool / sync, GRPO on Acrobot, two cores": (partial(acrobot, vectorization="envpool"), acrobot),
+        **scaling,
     }
 
 

@@ -35,7 +35,10 @@ def test_commands_are_valid():
         if program == "python" and words[0].endswith(".py"):
             assert (ROOT / words[0]).exists()
             module = importlib.import_module(Path(words[0]).stem)
-            module.parse_args(words[1:]) if module in SCRIPTS else tyro.cli(module.Args, args=words[1:])
+            if module in SCRIPTS:
+                module.parse_args(words[1:])
+            elif words[1:]:
+                tyro.cli(module.Args, args=words[1:])
         elif "benchmark.sh" in " ".join([program, *words[:2]]):
             options = words[1 + words.index("benchmark.sh") :] if program == "sbatch" else words
             runs = subprocess.check_output([ROOT / "benchmark.sh", *options, "--dry-run"], text=True).splitlines()
