@@ -146,7 +146,7 @@ def mlp(inputs: int, hidden_dim: int, outputs: int, last_gain: float) -> nn.Sequ
 
 
 class Categorical(NamedTuple):
-    """A choice among actions, written out because torch.distributions costs more than the network."""
+    """A choice among actions, written out to spare the overhead of torch.distributions."""
 
     log_probs: Tensor  # (..., number of actions)
 

@@ -148,7 +148,7 @@ def mlp(inputs: int, hidden_dim: int, outputs: int, last_gain: float) -> nn.Sequ
 
 
 class Gaussian(NamedTuple):
-    """Independent normal distributions, written out because torch.distributions costs more than the network."""
+    """Independent normal distributions, written out to spare the overhead of torch.distributions."""
 
     mean: Tensor  # (..., act_dim)
     log_std: Tensor  # (act_dim,)
