@@ -6,8 +6,9 @@ set -euo pipefail
 
 # Flags that several rows share.
 upright='--gamma 0.995 --gae-lambda 0.95 --num-envs 16 --num-steps 128' # a fall costs far ahead
-ant='--gae-lambda 0.8 --init-log-std -1 --num-envs 16 --num-steps 128'  # noise is punished, and effects are quick
-swim='--gamma 0.9999 --gae-lambda 0.98 --init-log-std 0 --num-envs 4 --num-steps 1000 --num-minibatches 8'
+ant='--gae-lambda 0.8 --num-envs 16 --num-steps 128'                    # effects are quick
+swim='--gamma 0.9999 --init-log-std 0 --num-envs 4 --num-steps 1000 --num-minibatches 8'
+bold='--target-kl 0.05 --cg-stride 4 --update-epochs 5' # longer TRPO steps, more carefully aimed
 acrobot='--total-timesteps 400000 --vectorization envpool'
 small='--num-envs 4 --num-steps 64 --num-minibatches 2 --update-epochs 6' # Hybrid GRPO's own batch shape
 
@@ -27,13 +28,13 @@ quick   hybrid       hybrid_grpo     CartPole-v1          --total-timesteps 1500
 full    ppo          ppo_continuous  HalfCheetah-v5
 full    trpo         trpo            HalfCheetah-v5
 full    ppo          ppo_continuous  Hopper-v5            $upright
-full    trpo         trpo            Hopper-v5            $upright --target-kl 0.05
-full    ppo          ppo_continuous  Walker2d-v5          $upright
-full    trpo         trpo            Walker2d-v5          $upright --target-kl 0.05
-full    ppo          ppo_continuous  Ant-v5               $ant --gamma 0.98 --learning-rate 1e-3 --ent-coef 0.005
-full    trpo         trpo            Ant-v5               $ant --target-kl 0.04
-full    ppo          ppo_continuous  Swimmer-v5           $swim
-full    trpo         trpo            Swimmer-v5           $swim
+full    trpo         trpo            Hopper-v5            $upright $bold --init-log-std -0.2
+full    ppo          ppo_continuous  Walker2d-v5          $upright --init-log-std -0.5 --init-gain 0.7 --learning-rate 1e-3 --update-epochs 8
+full    trpo         trpo            Walker2d-v5          $upright $bold
+full    ppo          ppo_continuous  Ant-v5               $ant --init-log-std -1 --gamma 0.98 --learning-rate 1e-3 --ent-coef 0.005
+full    trpo         trpo            Ant-v5               $ant $bold --init-log-std -1.1 --init-gain 0.35 --learning-rate 1e-3
+full    ppo          ppo_continuous  Swimmer-v5           $swim --gae-lambda 0.98
+full    trpo         trpo            Swimmer-v5           $swim $bold --gae-lambda 0.995
 
 grpo    groups-1     grpo_cartpole   CartPole-v1          --n-groups 1
 grpo    groups-2     grpo_cartpole   CartPole-v1          --n-groups 2

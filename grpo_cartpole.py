@@ -30,9 +30,10 @@ import signal
 import sys
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, dataclass, fields, replace
+from functools import reduce
 from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
@@ -44,12 +45,15 @@ import torch
 import tyro
 from PIL import Image
 from torch import Tensor, nn
+from torch.optim.adam import adam
 from tqdm import tqdm
 
 # ======================================================= Settings =====================================================
 
 SCRIPT = "grpo_cartpole"
 DEFAULT_EPISODE_STEPS = 1000  # where the episodes of an env with no time limit are cut
+RELU_GAIN = math.sqrt(2)  # makes up for the half of a signal that ReLU drops
+ArrayFunction = Callable[[np.ndarray], np.ndarray]
 
 
 @dataclass
@@ -80,6 +84,8 @@ class Args:
     """lower the learning rate linearly to 0 over the run"""
     hidden_dim: int = 64
     """width of each of the two hidden layers"""
+    init_gain: float = RELU_GAIN
+    """scale of the hidden layers' initial weights; lower helps where most inputs are noise, as on Ant"""
     norm_obs: bool = True
     """standardise observations by their running mean and spread"""
 
@@ -136,13 +142,26 @@ class Args:
 # ======================================================= Networks =====================================================
 
 
-def mlp(inputs: int, hidden_dim: int, outputs: int, last_gain: float) -> nn.Sequential:
+def mlp(inputs: int, hidden_dim: int, outputs: int, last_gain: float, init_gain: float = RELU_GAIN) -> nn.Sequential:
     """Two ReLU layers. A small `last_gain` starts a policy with almost no preference between actions."""
     layers = nn.Linear(inputs, hidden_dim), nn.Linear(hidden_dim, hidden_dim), nn.Linear(hidden_dim, outputs)
-    for layer, gain in zip(layers, (math.sqrt(2), math.sqrt(2), last_gain), strict=True):
+    for layer, gain in zip(layers, (init_gain, init_gain, last_gain), strict=True):
         nn.init.orthogonal_(layer.weight, gain)
         nn.init.zeros_(layer.bias)
     return nn.Sequential(layers[0], nn.ReLU(), layers[1], nn.ReLU(), layers[2])
+
+
+def in_numpy(network: nn.Module, device: torch.device) -> ArrayFunction:
+    """A network as a function on arrays, for acting: on so few inputs, torch's overhead outweighs the arithmetic."""
+    if type(network) is nn.Sequential:
+        layers = [in_numpy(layer, device) for layer in network]
+        return lambda inputs: reduce(lambda x, layer: layer(x), layers, inputs)
+    if type(network) is nn.Linear and network.bias is not None:
+        weight, bias = network.weight.numpy(force=True).T.copy(), network.bias.numpy(force=True)
+        return lambda x: x.dot(weight) + bias
+    if type(network) is nn.ReLU:
+        return lambda x: np.maximum(x, 0)
+    return lambda x: network(torch.as_tensor(x, device=device)).numpy(force=True)  # any other layer stays in torch
 
 
 class Categorical(NamedTuple):
@@ -169,16 +188,21 @@ class Categorical(NamedTuple):
 class CategoricalActor(nn.Module):
     """The network gives one logit per action."""
 
-    def __init__(self, obs_dim: int, space: gym.spaces.Discrete, hidden_dim: int) -> None:
+    def __init__(self, obs_dim: int, space: gym.spaces.Discrete, hidden_dim: int, init_gain: float = RELU_GAIN) -> None:
         super().__init__()
         self.space = space
-        self.network = mlp(obs_dim, hidden_dim, int(space.n), last_gain=0.01)
+        self.network = mlp(obs_dim, hidden_dim, int(space.n), last_gain=0.01, init_gain=init_gain)
 
     def forward(self, observations: Tensor) -> Categorical:
         return Categorical(self.network(observations).log_softmax(-1))
 
-    def to_env(self, actions: Tensor) -> np.ndarray:
-        return (actions.cpu().numpy() + self.space.start).astype(self.space.dtype)
+    def sampler(self, device: torch.device) -> ArrayFunction:
+        """`forward(inputs).sample()` in NumPy. The softmax only shifts all logits alike, so it is left out."""
+        network, choices = in_numpy(self.network, device), int(self.space.n)
+        return lambda x: (network(x) - np.log(torch.empty(len(x), choices).exponential_().numpy())).argmax(-1)
+
+    def to_env(self, actions: Tensor | np.ndarray) -> np.ndarray:
+        return (as_array(actions) + self.space.start).astype(self.space.dtype)
 
 
 class RunningMoments(nn.Module):
@@ -218,14 +242,28 @@ class Agent(nn.Module):
         obs_dim, space = gym.spaces.flatdim(env.observation_space), env.action_space
         if not isinstance(space, gym.spaces.Discrete):
             raise unsupported_actions(space)
-        self.actor = CategoricalActor(obs_dim, space, args.hidden_dim)
+        self.actor = CategoricalActor(obs_dim, space, args.hidden_dim, args.init_gain)
         self.observation_moments = RunningMoments(obs_dim)
 
+    @property
+    def device(self) -> torch.device:
+        return self.observation_moments.mean.device
+
+    def normalizer(self) -> ArrayFunction:
+        """From flat observations (..., obs_dim) to a network's inputs. The clip keeps a rare outlier harmless."""
+        if not self.norm_obs:
+            return lambda x: x.astype(np.float32)
+        mean, std = as_array(self.observation_moments.mean), as_array(self.observation_moments.std)
+        return lambda x: np.minimum(np.maximum((x - mean) / std, -10), 10).astype(np.float32)
+
     def normalize(self, observations: np.ndarray) -> Tensor:
-        """Flat observations (..., obs_dim) as a network takes them. The clip keeps a rare outlier harmless."""
-        moments = self.observation_moments
-        inputs = torch.as_tensor(observations, device=moments.mean.device)
-        return (((inputs - moments.mean) / moments.std).clamp(-10, 10) if self.norm_obs else inputs).float()
+        return torch.as_tensor(self.normalizer()(np.asarray(observations)), device=self.device)
+
+    def sampler(self, observations: np.ndarray) -> ArrayFunction:
+        """From observations (N, obs_dim) to sampled actions, until the next update. It is tested on those given."""
+        normalize, sample = self.normalizer(), self.actor.sampler(self.device)
+        check_sampler(self, sample, normalize(observations))
+        return lambda x: sample(normalize(x))
 
     @torch.inference_mode()
     def act(self, observation: Any, deterministic: bool = True) -> Any:
@@ -304,18 +342,17 @@ def collect_rollout(envs: gym.vector.VectorEnv, agent: Agent, args: Args, global
         observation = reset_envs(envs, seeds)
     agent.observation_moments.centre_on_first(observation)
 
-    rows, playing = [], np.ones(args.num_envs, bool)
+    rows, playing, sample = [], np.ones(args.num_envs, bool), agent.sampler(observation)
     while playing.any():
         state = observation.astype(np.float64)  # a copy, since the vector env reuses its array
-        with torch.inference_mode():
-            action = agent.actor(agent.normalize(state)).sample()
+        action = sample(state)
         observation, reward, terminated, truncated, _ = envs.step(agent.actor.to_env(action))
         global_step += int(np.count_nonzero(playing))
         check_finite(global_step, observation=observation, reward=reward)
         rows.append((state, action, reward * playing, playing))
         playing = playing & ~(terminated | truncated)
-    observations, actions, rewards, real = zip(*rows, strict=True)
-    return Rollout(np.array(observations), torch.stack(actions), np.array(rewards, np.float64), np.array(real))
+    observations, actions, rewards, real = map(np.array, zip(*rows, strict=True))
+    return Rollout(observations, torch.as_tensor(actions, device=agent.device), rewards.astype(np.float64), real)
 
 
 # ====================================================== Advantages ====================================================
@@ -404,7 +441,7 @@ def ratio_metrics(log_ratio: Tensor, clip_coef: float) -> dict[str, float]:
     }
 
 
-def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: Args) -> dict[str, float]:
+def update(agent: Agent, optimizer: "Adam", batch: Batch, args: Args) -> dict[str, float]:
     """Train the actor on one batch. Returns the metrics to log."""
     for _ in range(args.update_epochs):
         log_ratios = []
@@ -431,7 +468,7 @@ def train(args: Args) -> dict[str, float]:
     if args.evaluate:
         return evaluate_saved(args, Path(args.evaluate))
     agent = make_agent(args)
-    optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
+    optimizer = Adam(agent.parameters(), args.learning_rate, eps=1e-5)
     with closing(make_envs(args)) as envs, Run(args, agent, optimizer) as run:
         while run.global_step < args.total_timesteps:
             remaining = 1 - run.global_step / args.total_timesteps
@@ -495,7 +532,7 @@ def check_common_settings(args: Args) -> None:
     require(args, "from 1 to 4,096", lambda x: 1 <= x <= 4096, "hidden_dim")
     require(args, "from 0 to 4,294,967,295", lambda x: 0 <= x < 2**32, "seed")
     require(args, "from 0 to 1", lambda x: 0 <= x <= 1, "gamma")
-    require(args, "above 0", lambda x: x > 0, "learning_rate")
+    require(args, "above 0", lambda x: x > 0, "learning_rate init_gain")
     args.total_timesteps = math.ceil(args.total_timesteps)  # a float only so that 1e6 parses
     if not re.fullmatch(r"(\w[\w.-]*:)?[^:]+", args.env_id):
         raise UsageError(f"--env-id is {args.env_id}, but must be Id or module:Id, such as my_envs:Maze-v0")
@@ -509,6 +546,55 @@ def check_finite(global_step: int, /, **values: Any) -> None:
     for name, value in values.items():
         if not np.isfinite(value).all():
             raise RunError(f"NaN or infinite {name} at step {global_step}")
+
+
+def as_array(values: Tensor | np.ndarray) -> np.ndarray:
+    return values if isinstance(values, np.ndarray) else values.numpy(force=True)
+
+
+def check_sampler(agent: Agent, sample: ArrayFunction, inputs: np.ndarray) -> None:
+    """From the same random numbers, the policy that acts must draw the same actions as the one that is trained."""
+    inputs = np.resize(inputs, (256, inputs.shape[1]))
+    with torch.random.fork_rng(devices=[]):
+        expected = as_array(agent.actor(torch.as_tensor(inputs, device=agent.device)).sample())
+    with torch.random.fork_rng(devices=[]):
+        differences = np.abs(sample(inputs) - expected)
+    if (differences > 1e-4 * (1 + np.abs(expected).max())).mean() > 0.01:  # rounding may tip a near tie
+        raise RunError("the actor's `sampler` does not draw what its `forward` and `sample` do: change it to match")
+
+
+class Adam:
+    """torch.optim.Adam(fused=True), from its functional form. The class loads torch's compiler: 1 s and 60 MB."""
+
+    def __init__(self, parameters: Iterable[Tensor], lr: float, eps: float) -> None:
+        self.parameters = dict(enumerate(parameters))
+        group = {"lr": lr, "betas": (0.9, 0.999), "eps": eps, "weight_decay": 0, "fused": True}
+        self.param_groups: list[dict[str, Any]] = [group | {"params": list(self.parameters)}]
+        self.state = {
+            index: {"exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p), "step": p.new_zeros(())}
+            for index, p in self.parameters.items()
+        }
+
+    def zero_grad(self) -> None:
+        for parameter in self.parameters.values():
+            parameter.grad = None
+
+    @torch.no_grad()
+    def step(self) -> None:
+        rows = [(p, p.grad, *self.state[index].values()) for index, p in self.parameters.items() if p.grad is not None]
+        parameters, gradients, means, squares, steps = map(list, zip(*rows, strict=True))
+        group = self.param_groups[0]
+        settings = {name: group[name] for name in ("lr", "eps", "weight_decay", "fused")}
+        settings |= {"beta1": group["betas"][0], "beta2": group["betas"][1], "amsgrad": False, "maximize": False}
+        adam(parameters, gradients, means, squares, [], steps, **settings)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"state": self.state, "param_groups": self.param_groups}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        for index, state in saved["state"].items():
+            for name, value in state.items():
+                self.state[index][name].copy_(value)
 
 
 def unsupported_actions(space: gym.Space) -> UsageError:
@@ -660,7 +746,8 @@ def with_saved_settings(args: Args) -> Args:
     """Under --resume or --evaluate, the run's own settings plus those of the given ones that may differ from them."""
     if not (run_dir := args.resume or args.evaluate):
         return args
-    saved, asked = read_checkpoint(run_dir)["settings"], plain_settings(args)
+    asked = plain_settings(args)
+    saved = {"init_gain": RELU_GAIN} | read_checkpoint(run_dir)["settings"]  # not every format 1 file has it
     saved |= {"run_dir": str(run_dir), "resume": None, "evaluate": None, "cuda": False}
     free = ["resume", "evaluate", "cuda", "eval_episodes", "eval_deterministic", "capture_video", "render"]
     saved |= {"capture_video": False, "render": False, "track": False} if args.evaluate else {}
@@ -725,7 +812,7 @@ def evaluate_saved(args: Args, run_dir: Path) -> dict[str, float]:
 class Run(ExitStack):
     """The run folder, the progress bar, wandb and stopping on a signal, for the length of a `with` block."""
 
-    def __init__(self, args: Args, agent: Agent, optimizer: torch.optim.Optimizer) -> None:
+    def __init__(self, args: Args, agent: Agent, optimizer: Adam) -> None:
         super().__init__()
         self.args, self.agent, self.optimizer = args, agent, optimizer
         name = re.sub(r"[^\w.-]", "-", f"{args.env_id[:80]}__{args.exp_name[:30]}__{args.seed}")

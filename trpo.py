@@ -26,9 +26,10 @@ import signal
 import sys
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, dataclass, fields, replace
+from functools import reduce
 from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
@@ -41,12 +42,15 @@ import torch
 import tyro
 from PIL import Image
 from torch import Tensor, nn
+from torch.optim.adam import adam
 from tqdm import tqdm
 
 # ======================================================= Settings =====================================================
 
 SCRIPT = "trpo"
 DEFAULT_EPISODE_STEPS = 1000  # where the episodes of an env with no time limit are cut
+RELU_GAIN = math.sqrt(2)  # makes up for the half of a signal that ReLU drops
+ArrayFunction = Callable[[np.ndarray], np.ndarray]
 
 
 @dataclass
@@ -61,7 +65,7 @@ class Args:
     """conjugate-gradient steps; more gets closer to the natural gradient and takes longer"""
     cg_damping: float = 0.1
     """added to the Fisher matrix's diagonal; higher leans towards the plain gradient"""
-    cg_stride: int = 4
+    cg_stride: int = 8
     """estimate the Fisher matrix from one in this many states; higher is faster and noisier"""
     backtrack_coef: float = 0.8
     """a rejected step is multiplied by this and tried again"""
@@ -69,7 +73,7 @@ class Args:
     """step lengths to try before leaving the policy as it was"""
     norm_adv: bool = True
     """scale each batch's advantages to mean 0 and standard deviation 1"""
-    update_epochs: int = 5
+    update_epochs: int = 3
     """the critic's passes over each batch; more fits it better and takes longer"""
     num_minibatches: int = 4
     """gradient steps per pass"""
@@ -87,6 +91,8 @@ class Args:
     """steps per env in each iteration"""
     hidden_dim: int = 64
     """width of each of the two hidden layers"""
+    init_gain: float = RELU_GAIN
+    """scale of the hidden layers' initial weights; lower helps where most inputs are noise, as on Ant"""
     init_log_std: float = -0.7
     """log of the initial action noise, where an action's bounds are -1 and 1; higher explores more"""
     norm_reward: bool = True
@@ -142,13 +148,26 @@ class Args:
 # ======================================================= Networks =====================================================
 
 
-def mlp(inputs: int, hidden_dim: int, outputs: int, last_gain: float) -> nn.Sequential:
+def mlp(inputs: int, hidden_dim: int, outputs: int, last_gain: float, init_gain: float = RELU_GAIN) -> nn.Sequential:
     """Two ReLU layers. A small `last_gain` starts a policy with almost no preference between actions."""
     layers = nn.Linear(inputs, hidden_dim), nn.Linear(hidden_dim, hidden_dim), nn.Linear(hidden_dim, outputs)
-    for layer, gain in zip(layers, (math.sqrt(2), math.sqrt(2), last_gain), strict=True):
+    for layer, gain in zip(layers, (init_gain, init_gain, last_gain), strict=True):
         nn.init.orthogonal_(layer.weight, gain)
         nn.init.zeros_(layer.bias)
     return nn.Sequential(layers[0], nn.ReLU(), layers[1], nn.ReLU(), layers[2])
+
+
+def in_numpy(network: nn.Module, device: torch.device) -> ArrayFunction:
+    """A network as a function on arrays, for acting: on so few inputs, torch's overhead outweighs the arithmetic."""
+    if type(network) is nn.Sequential:
+        layers = [in_numpy(layer, device) for layer in network]
+        return lambda inputs: reduce(lambda x, layer: layer(x), layers, inputs)
+    if type(network) is nn.Linear and network.bias is not None:
+        weight, bias = network.weight.numpy(force=True).T.copy(), network.bias.numpy(force=True)
+        return lambda x: x.dot(weight) + bias
+    if type(network) is nn.ReLU:
+        return lambda x: np.maximum(x, 0)
+    return lambda x: network(torch.as_tensor(x, device=device)).numpy(force=True)  # any other layer stays in torch
 
 
 class Gaussian(NamedTuple):
@@ -175,10 +194,12 @@ class Gaussian(NamedTuple):
 class GaussianActor(nn.Module):
     """The network gives the mean action. The noise around it is learned too, and is the same in every state."""
 
-    def __init__(self, obs_dim: int, space: gym.spaces.Box, hidden_dim: int, init_log_std: float) -> None:
+    def __init__(
+        self, obs_dim: int, space: gym.spaces.Box, hidden_dim: int, init_log_std: float, init_gain: float = RELU_GAIN
+    ) -> None:
         super().__init__()
         self.space = space
-        self.network = mlp(obs_dim, hidden_dim, space.low.size, last_gain=0.01)
+        self.network = mlp(obs_dim, hidden_dim, space.low.size, last_gain=0.01, init_gain=init_gain)
         self.log_std = nn.Parameter(torch.full((space.low.size,), float(init_log_std)))
         # -1 and 1 stand for the bounds. Where a bound is infinite, 0 stands for the allowed value nearest to 0.
         bounded, nearest = space.bounded_below & space.bounded_above, np.clip(np.float64(0), space.low, space.high)
@@ -188,9 +209,14 @@ class GaussianActor(nn.Module):
     def forward(self, observations: Tensor) -> Gaussian:
         return Gaussian(self.network(observations), self.log_std)
 
-    def to_env(self, actions: Tensor) -> np.ndarray:
+    def sampler(self, device: torch.device) -> ArrayFunction:
+        """`forward(inputs).sample()` in NumPy."""
+        network, std = in_numpy(self.network, device), self.log_std.exp().numpy(force=True)
+        return lambda inputs: network(inputs) + std * torch.randn(len(inputs), len(std)).numpy()
+
+    def to_env(self, actions: Tensor | np.ndarray) -> np.ndarray:
         """Only the env sees clipped actions: the update needs the density of what was really sampled."""
-        scaled = self.centre + self.radius * actions.cpu().numpy().reshape(actions.shape[:-1] + self.space.shape)
+        scaled = self.centre + self.radius * as_array(actions).reshape(actions.shape[:-1] + self.space.shape)
         return np.asarray(np.minimum(np.maximum(scaled, self.space.low), self.space.high), self.space.dtype)
 
 
@@ -218,16 +244,21 @@ class Categorical(NamedTuple):
 class CategoricalActor(nn.Module):
     """The network gives one logit per action."""
 
-    def __init__(self, obs_dim: int, space: gym.spaces.Discrete, hidden_dim: int) -> None:
+    def __init__(self, obs_dim: int, space: gym.spaces.Discrete, hidden_dim: int, init_gain: float = RELU_GAIN) -> None:
         super().__init__()
         self.space = space
-        self.network = mlp(obs_dim, hidden_dim, int(space.n), last_gain=0.01)
+        self.network = mlp(obs_dim, hidden_dim, int(space.n), last_gain=0.01, init_gain=init_gain)
 
     def forward(self, observations: Tensor) -> Categorical:
         return Categorical(self.network(observations).log_softmax(-1))
 
-    def to_env(self, actions: Tensor) -> np.ndarray:
-        return (actions.cpu().numpy() + self.space.start).astype(self.space.dtype)
+    def sampler(self, device: torch.device) -> ArrayFunction:
+        """`forward(inputs).sample()` in NumPy. The softmax only shifts all logits alike, so it is left out."""
+        network, choices = in_numpy(self.network, device), int(self.space.n)
+        return lambda x: (network(x) - np.log(torch.empty(len(x), choices).exponential_().numpy())).argmax(-1)
+
+    def to_env(self, actions: Tensor | np.ndarray) -> np.ndarray:
+        return (as_array(actions) + self.space.start).astype(self.space.dtype)
 
 
 class RunningMoments(nn.Module):
@@ -267,20 +298,34 @@ class Agent(nn.Module):
         obs_dim, space = gym.spaces.flatdim(env.observation_space), env.action_space
         self.actor: GaussianActor | CategoricalActor
         if isinstance(space, gym.spaces.Box) and np.issubdtype(space.low.dtype, np.floating):
-            self.actor = GaussianActor(obs_dim, space, args.hidden_dim, args.init_log_std)
+            self.actor = GaussianActor(obs_dim, space, args.hidden_dim, args.init_log_std, args.init_gain)
         elif isinstance(space, gym.spaces.Discrete):
-            self.actor = CategoricalActor(obs_dim, space, args.hidden_dim)
+            self.actor = CategoricalActor(obs_dim, space, args.hidden_dim, args.init_gain)
         else:
             raise unsupported_actions(space)
-        self.critic = mlp(obs_dim, args.hidden_dim, 1, last_gain=0.01)  # flat at first; see update_critic
+        self.critic = mlp(obs_dim, args.hidden_dim, 1, last_gain=0.01, init_gain=args.init_gain)  # see update_critic
         self.return_moments = RunningMoments()
         self.observation_moments = RunningMoments(obs_dim)
 
+    @property
+    def device(self) -> torch.device:
+        return self.observation_moments.mean.device
+
+    def normalizer(self) -> ArrayFunction:
+        """From flat observations (..., obs_dim) to a network's inputs. The clip keeps a rare outlier harmless."""
+        if not self.norm_obs:
+            return lambda x: x.astype(np.float32)
+        mean, std = as_array(self.observation_moments.mean), as_array(self.observation_moments.std)
+        return lambda x: np.minimum(np.maximum((x - mean) / std, -10), 10).astype(np.float32)
+
     def normalize(self, observations: np.ndarray) -> Tensor:
-        """Flat observations (..., obs_dim) as a network takes them. The clip keeps a rare outlier harmless."""
-        moments = self.observation_moments
-        inputs = torch.as_tensor(observations, device=moments.mean.device)
-        return (((inputs - moments.mean) / moments.std).clamp(-10, 10) if self.norm_obs else inputs).float()
+        return torch.as_tensor(self.normalizer()(np.asarray(observations)), device=self.device)
+
+    def sampler(self, observations: np.ndarray) -> ArrayFunction:
+        """From observations (N, obs_dim) to sampled actions, until the next update. It is tested on those given."""
+        normalize, sample = self.normalizer(), self.actor.sampler(self.device)
+        check_sampler(self, sample, normalize(observations))
+        return lambda x: sample(normalize(x))
 
     @torch.inference_mode()
     def act(self, observation: Any, deterministic: bool = True) -> Any:
@@ -343,10 +388,9 @@ def collect_rollouts(envs: gym.vector.VectorEnv, agent: Agent, args: Args, globa
         observations, actions, episodes = np.empty((args.num_steps + 1, *observation.shape)), [], []
         rewards, discounted_returns = np.zeros((2, args.num_steps, args.num_envs))
         terminated, truncated, real = np.zeros((3, args.num_steps, args.num_envs), bool)
-        observations[0] = observation
+        observations[0], sample = observation, agent.sampler(observation)
         for t in range(args.num_steps):
-            with torch.inference_mode():
-                actions.append(agent.actor(agent.normalize(observations[t])).sample())
+            actions.append(sample(observations[t]))
             observation, rewards[t], terminated[t], truncated[t], _ = envs.step(agent.actor.to_env(actions[t]))
             observations[t + 1], real[t] = observation, ~ended
             ended = terminated[t] | truncated[t]
@@ -360,9 +404,8 @@ def collect_rollouts(envs: gym.vector.VectorEnv, agent: Agent, args: Args, globa
                 episodes.append((episode_return[n], int(length[n])))
                 episode_return[n] = discounted_return[n] = length[n] = 0
         if real.any():
-            yield Rollout(
-                observations, torch.stack(actions), rewards, terminated, truncated, real, discounted_returns, episodes
-            )
+            sampled = torch.as_tensor(np.array(actions), device=agent.device)
+            yield Rollout(observations, sampled, rewards, terminated, truncated, real, discounted_returns, episodes)
 
 
 # ====================================================== Advantages ====================================================
@@ -538,9 +581,7 @@ def explained_variance(values: Tensor, returns: Tensor) -> float:
     return 1 - (returns - values).var(correction=0).item() / variance if variance > 0 else 0.0
 
 
-def update_critic(
-    critic: nn.Sequential, optimizer: torch.optim.Optimizer, batch: Batch, args: Args
-) -> dict[str, float]:
+def update_critic(critic: nn.Sequential, optimizer: "Adam", batch: Batch, args: Args) -> dict[str, float]:
     """Minimise mean((V - return)^2) / 2."""
     # The mean error goes straight into the last bias. Left to Adam it would bend V, and where rewards say little the
     # actor, whose steps are always full length, would follow that bend and stop exploring.
@@ -566,7 +607,7 @@ def train(args: Args) -> dict[str, float]:
     if args.evaluate:
         return evaluate_saved(args, Path(args.evaluate))
     agent = make_agent(args, args.num_steps)
-    optimizer = torch.optim.Adam(agent.critic.parameters(), args.learning_rate, eps=1e-5, fused=True)
+    optimizer = Adam(agent.critic.parameters(), args.learning_rate, eps=1e-5)
     with closing(make_envs(args)) as envs, Run(args, agent, optimizer) as run:
         rollouts = collect_rollouts(envs, agent, args, run.global_step)
         while run.global_step < args.total_timesteps:
@@ -633,7 +674,7 @@ def check_common_settings(args: Args) -> None:
     require(args, "from 1 to 4,096", lambda x: 1 <= x <= 4096, "hidden_dim")
     require(args, "from 0 to 4,294,967,295", lambda x: 0 <= x < 2**32, "seed")
     require(args, "from 0 to 1", lambda x: 0 <= x <= 1, "gamma")
-    require(args, "above 0", lambda x: x > 0, "learning_rate")
+    require(args, "above 0", lambda x: x > 0, "learning_rate init_gain")
     args.total_timesteps = math.ceil(args.total_timesteps)  # a float only so that 1e6 parses
     if not re.fullmatch(r"(\w[\w.-]*:)?[^:]+", args.env_id):
         raise UsageError(f"--env-id is {args.env_id}, but must be Id or module:Id, such as my_envs:Maze-v0")
@@ -647,6 +688,55 @@ def check_finite(global_step: int, /, **values: Any) -> None:
     for name, value in values.items():
         if not np.isfinite(value).all():
             raise RunError(f"NaN or infinite {name} at step {global_step}")
+
+
+def as_array(values: Tensor | np.ndarray) -> np.ndarray:
+    return values if isinstance(values, np.ndarray) else values.numpy(force=True)
+
+
+def check_sampler(agent: Agent, sample: ArrayFunction, inputs: np.ndarray) -> None:
+    """From the same random numbers, the policy that acts must draw the same actions as the one that is trained."""
+    inputs = np.resize(inputs, (256, inputs.shape[1]))
+    with torch.random.fork_rng(devices=[]):
+        expected = as_array(agent.actor(torch.as_tensor(inputs, device=agent.device)).sample())
+    with torch.random.fork_rng(devices=[]):
+        differences = np.abs(sample(inputs) - expected)
+    if (differences > 1e-4 * (1 + np.abs(expected).max())).mean() > 0.01:  # rounding may tip a near tie
+        raise RunError("the actor's `sampler` does not draw what its `forward` and `sample` do: change it to match")
+
+
+class Adam:
+    """torch.optim.Adam(fused=True), from its functional form. The class loads torch's compiler: 1 s and 60 MB."""
+
+    def __init__(self, parameters: Iterable[Tensor], lr: float, eps: float) -> None:
+        self.parameters = dict(enumerate(parameters))
+        group = {"lr": lr, "betas": (0.9, 0.999), "eps": eps, "weight_decay": 0, "fused": True}
+        self.param_groups: list[dict[str, Any]] = [group | {"params": list(self.parameters)}]
+        self.state = {
+            index: {"exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p), "step": p.new_zeros(())}
+            for index, p in self.parameters.items()
+        }
+
+    def zero_grad(self) -> None:
+        for parameter in self.parameters.values():
+            parameter.grad = None
+
+    @torch.no_grad()
+    def step(self) -> None:
+        rows = [(p, p.grad, *self.state[index].values()) for index, p in self.parameters.items() if p.grad is not None]
+        parameters, gradients, means, squares, steps = map(list, zip(*rows, strict=True))
+        group = self.param_groups[0]
+        settings = {name: group[name] for name in ("lr", "eps", "weight_decay", "fused")}
+        settings |= {"beta1": group["betas"][0], "beta2": group["betas"][1], "amsgrad": False, "maximize": False}
+        adam(parameters, gradients, means, squares, [], steps, **settings)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"state": self.state, "param_groups": self.param_groups}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        for index, state in saved["state"].items():
+            for name, value in state.items():
+                self.state[index][name].copy_(value)
 
 
 def unsupported_actions(space: gym.Space) -> UsageError:
@@ -803,7 +893,8 @@ def with_saved_settings(args: Args) -> Args:
     """Under --resume or --evaluate, the run's own settings plus those of the given ones that may differ from them."""
     if not (run_dir := args.resume or args.evaluate):
         return args
-    saved, asked = read_checkpoint(run_dir)["settings"], plain_settings(args)
+    asked = plain_settings(args)
+    saved = {"init_gain": RELU_GAIN} | read_checkpoint(run_dir)["settings"]  # not every format 1 file has it
     saved |= {"run_dir": str(run_dir), "resume": None, "evaluate": None, "cuda": False}
     free = ["resume", "evaluate", "cuda", "eval_episodes", "eval_deterministic", "capture_video", "render"]
     saved |= {"capture_video": False, "render": False, "track": False} if args.evaluate else {}
@@ -868,7 +959,7 @@ def evaluate_saved(args: Args, run_dir: Path) -> dict[str, float]:
 class Run(ExitStack):
     """The run folder, the progress bar, wandb and stopping on a signal, for the length of a `with` block."""
 
-    def __init__(self, args: Args, agent: Agent, optimizer: torch.optim.Optimizer) -> None:
+    def __init__(self, args: Args, agent: Agent, optimizer: Adam) -> None:
         super().__init__()
         self.args, self.agent, self.optimizer = args, agent, optimizer
         name = re.sub(r"[^\w.-]", "-", f"{args.env_id[:80]}__{args.exp_name[:30]}__{args.seed}")

@@ -59,7 +59,8 @@ def acting(agent: ppo.Agent, observations: np.ndarray) -> Iterator[Row]:
 
 def updating(agent: ppo.Agent, batch: ppo.Batch, args: ppo.Args) -> Iterator[Row]:
     def update(network: ppo.Agent, fused: bool = True, **changes: Any) -> float:
-        optimizer, settings = torch.optim.Adam(network.parameters(), 1e-9, fused=fused), replace(args, **changes)
+        optimizer, settings = ppo.Adam(network.parameters(), 1e-9, eps=1e-5), replace(args, **changes)
+        optimizer.param_groups[0]["fused"] = fused
         return microseconds(lambda: ppo.update(network, optimizer, batch, settings), 1) / len(batch.actions)
 
     shipped, with_tanh = update(agent), copy.deepcopy(agent)

@@ -63,3 +63,10 @@ def test_initial_policy_is_nearly_indifferent(script):
     assert 0 < outputs.abs().max() < 0.05
     weight = agent.actor.network[2].weight
     assert_close(weight @ weight.T, 2 * torch.eye(len(weight)))
+
+
+def test_init_gain_scales_every_hidden_layer(script):
+    agent = script.make_agent(script.Args(**toy(script), init_gain=0.3))
+    for network in agent.actor.network, getattr(agent, "critic", agent.actor.network):
+        for layer in network[0], network[2]:
+            assert_allclose(torch.linalg.svdvals(layer.weight.detach()), 0.3, rtol=1e-5)

@@ -114,7 +114,7 @@ def test_format_1_run_folders_still_open(script, cli):
     shutil.copytree(ROOT / "tests/format_1" / script.SCRIPT, "run")
     recorded = json.loads(contents()["summary.json"])["eval_return_mean"]
     assert script.train(script.Args(evaluate="run"))["eval_return_mean"] == pytest.approx(recorded, rel=1e-3)
-    assert cli(script, "--resume", "run", "--total-timesteps", 400)[0] == 0
+    assert cli(script, "--resume", "run", "--total-timesteps", 400, "--init-gain", script.Args.init_gain)[0] == 0
 
 
 def classic(script):

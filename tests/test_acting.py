@@ -1,0 +1,60 @@
+"""Rollouts act through NumPy, and must draw exactly what the torch policy that is trained would."""
+
+import numpy as np
+import pytest
+import torch
+from helpers import flags, grpo, hybrid, name_of, ppo, tiny, toy, train, trpo
+from numpy.testing import assert_allclose
+from torch import nn
+
+POLICIES = [(grpo, "discrete"), (ppo, "box"), (trpo, "discrete"), (trpo, "box"), (hybrid, "discrete"), (hybrid, "box")]
+
+
+class Residual(nn.Sequential):
+    def forward(self, inputs):
+        return inputs + super().forward(inputs)
+
+
+def edited_mlp(inputs, hidden_dim, outputs, last_gain, init_gain):
+    block = Residual(nn.Linear(hidden_dim, hidden_dim), nn.ReLU())
+    first = nn.Sequential(nn.Linear(inputs, hidden_dim, bias=False), nn.LayerNorm(hidden_dim), nn.GELU())
+    return nn.Sequential(first, block, nn.Linear(hidden_dim, outputs))
+
+
+@pytest.mark.parametrize("edited", [False, True])
+@pytest.mark.parametrize("norm_obs", [True, False])
+@pytest.mark.parametrize(("script", "actions"), POLICIES, ids=name_of)
+def test_the_sampler_draws_what_torch_draws(script, actions, norm_obs, edited, monkeypatch):
+    if edited:
+        monkeypatch.setattr(script, "mlp", edited_mlp)
+    agent = script.make_agent(script.Args(**toy(script, actions=actions), norm_obs=norm_obs))
+    for parameter in agent.parameters():
+        nn.init.normal_(parameter, std=0.2)
+    seen, observations = np.random.default_rng(0).normal([3, -1], [[[0.1, 5]], [[1, 5]]], (2, 200, 2))
+    agent.observation_moments.update(seen)
+    inputs = ((observations - seen.mean(0)) / seen.std(0)).clip(-10, 10) if norm_obs else observations
+
+    torch.manual_seed(1)
+    expected = agent.actor(torch.tensor(inputs, dtype=torch.float32)).sample().detach()
+    torch.manual_seed(1)
+    assert_allclose(agent.sampler(observations)(observations), expected, atol=1e-4)
+
+
+def test_an_edited_network_just_works(script, monkeypatch):
+    monkeypatch.setattr(script, "mlp", edited_mlp)
+    assert train(script, total_timesteps=1500, eval_episodes=10)["eval_return_mean"] == pytest.approx(4, abs=0.5)
+
+
+@pytest.mark.parametrize("edit", ["forward", "sample"])
+@pytest.mark.parametrize(("script", "actions"), POLICIES, ids=name_of)
+def test_an_edit_that_the_sampler_lacks_stops_the_run(script, actions, edit, cli, monkeypatch):
+    kind = script.Gaussian if actions == "box" else script.Categorical
+    actor = getattr(script, f"{kind.__name__}Actor")
+    forward = actor.forward
+    if edit == "forward":
+        monkeypatch.setattr(actor, "forward", lambda self, inputs: forward(self, 100 * inputs + 100))
+    else:
+        monkeypatch.setattr(kind, "sample", kind.mode)
+    status, _, error = cli(script, *flags(tiny(script, **toy(script, actions=actions))))
+    assert status == 1
+    assert "`sampler` does not draw what" in error
