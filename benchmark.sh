@@ -103,6 +103,7 @@ done
 [[ $seeds =~ ^\ *[0-9][0-9\ ]*$ ]] || refuse "--seeds is $seeds, but must be whole numbers such as 1,2,3"
 [[ $steps =~ ^([1-9][0-9.]*(e[0-9]+)?)?$ ]] || refuse "--steps is $steps, but must be a number such as 50000 or 1e6"
 
+export OMP_NUM_THREADS=1 # NumPy would spread a wide network over every core, which the other runs need
 checkout=$(dirname "$0")
 [[ -e $checkout/trpo.py ]] || checkout=${SLURM_SUBMIT_DIR:-.} # sbatch runs a copy of this file from its spool folder
 commit=$(git -C "$checkout" describe --always --dirty 2>/dev/null || echo no-commit)

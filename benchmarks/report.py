@@ -25,6 +25,7 @@ Groups = dict[tuple[str, str], list[Record]]  # (task, label) -> one record per 
 CURVE_POINTS = 40
 NOT_SETTINGS = {"run_dir", "resume", "evaluate", "capture_video", "render", "track", "versions"}
 NOT_SETTINGS |= {"wandb_project_name", "wandb_entity"}
+IMPLIED_SETTINGS = {"init_gain": 2**0.5}  # for run folders that were written without them
 X_LABELS = {"steps": "env steps", "seconds": "training seconds", "simulator_steps": "simulator steps"}
 
 
@@ -74,7 +75,8 @@ def group(records: list[Record]) -> Groups:
     """Label by experiment name, plus any setting in which runs of that name and task differ."""
     namesakes = defaultdict(list)
     for record in records:
-        namesakes[record["settings"]["env_id"], record["settings"]["exp_name"]].append(record)
+        settings = IMPLIED_SETTINGS | record["settings"]
+        namesakes[settings["env_id"], settings["exp_name"]].append(record | {"settings": settings})
     groups: dict[tuple[str, str], dict[int, Record]] = defaultdict(dict)
     for (task, name), runs in namesakes.items():
         keys = sorted({key for run in runs for key in run["settings"]} - {"seed"})

@@ -141,8 +141,10 @@ def comparisons(scale: float) -> dict[str, tuple[Callable[..., Result], Callable
     trpo = partial(ours, "trpo", env_id=CHEETAH, total_timesteps=steps(50))
     hybrid = partial(ours, "hybrid_grpo", env_id=CHEETAH, total_timesteps=steps(10), num_samples=4)
     hopper = partial(ppo, env_id="Hopper-v5", total_timesteps=steps(25))
-    acrobot = partial(ours, "grpo_cartpole", env_id="Acrobot-v1", n_groups=4, total_timesteps=steps(75))
+    acrobot = partial(ours, "grpo_cartpole", env_id="Acrobot-v1", n_groups=4, total_timesteps=steps(100))
     shape: dict[str, Any] = {"num_envs": 16, "num_steps": 128, "num_minibatches": 4, "total_timesteps": steps(25)}
+    large: dict[str, Any] = {"num_envs": 32, "num_steps": 64, "num_minibatches": 4, "update_epochs": 5}
+    small: dict[str, Any] = {"num_envs": 4, "num_steps": 64, "num_minibatches": 2, "update_epochs": 6}
     lengths = {"grpo_cartpole": 25, "ppo_continuous": 5, "trpo": 5, "hybrid_grpo": 1}
     scaling = {
         f"{script}, ten times as long / short": (
@@ -161,7 +163,14 @@ def comparisons(scale: float) -> dict[str, tuple[Callable[..., Result], Callable
         ),
         "PPO / the env alone": (partial(ppo, total_timesteps=steps(25)), partial(ceiling, steps=steps(25))),
         "GRPO / SB3 PPO, solving CartPole": (partial(ours, "grpo_cartpole"), zoo_cartpole),
-        "PPO / Hybrid GRPO with K = 4": (partial(ppo, total_timesteps=steps(25)), partial(hybrid, **shape)),
+        "PPO / Hybrid GRPO with K = 4, both on Hybrid's batches": (
+            partial(ppo, total_timesteps=steps(15), **small),
+            partial(hybrid, **small),
+        ),
+        "PPO / Hybrid GRPO with K = 4, both on PPO's batches": (
+            partial(ppo, total_timesteps=steps(25), **large),
+            partial(hybrid, **large),
+        ),
         "EnvPool / sync, PPO on Hopper, two cores": (partial(hopper, vectorization="envpool"), hopper),
         "EnvPool / sync, GRPO on Acrobot, two cores": (partial(acrobot, vectorization="envpool"), acrobot),
         **scaling,

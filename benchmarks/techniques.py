@@ -8,6 +8,7 @@ import sys
 import timeit
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,98 +24,105 @@ import hybrid_grpo as hybrid
 import ppo_continuous as ppo
 import trpo
 
+Work = Callable[[], Any]
 Row = tuple[str, float, float]  # what is timed, the plain way's microseconds, and the shipped way's
 
 
-def microseconds(work: Callable[[], Any], calls: int = 20) -> float:
-    return min(timeit.repeat(work, number=calls, repeat=5)) / calls * 1e6
+def compare(name: str, plain: Work, shipped: Work, calls: int = 20, per: int = 1, rounds: int = 15) -> Row:
+    """The median over `rounds`. The two ways take turns, so that a change in the machine's speed hits both."""
+    seconds = [[timeit.timeit(work, number=calls) for work in (plain, shipped)] for _ in range(rounds)]
+    first, second = np.median(seconds, 0) / calls / per * 1e6
+    return name, first, second
 
 
-def env_step(envs: gym.vector.VectorEnv) -> float:
-    envs.reset(seed=0)
-    envs.action_space.seed(0)
-    actions = envs.action_space.sample()
-    return microseconds(lambda: envs.step(actions)) / envs.num_envs
+def starting(agent: ppo.Agent) -> Iterator[Row]:
+    plain, shipped = (partial(kind, agent.parameters(), 1e-3, eps=1e-5) for kind in (torch.optim.Adam, ppo.Adam))
+    yield compare("Adam from its functional form (building the first optimiser)", plain, shipped, calls=1, rounds=1)
 
 
 def acting(agent: ppo.Agent, observations: np.ndarray) -> Iterator[Row]:
-    def act(rows: np.ndarray) -> None:
-        agent.actor.to_env(agent.actor(agent.normalize(rows)).sample())
+    sample, count = agent.sampler(observations), len(observations)
 
-    def act_and_score(rows: np.ndarray) -> None:
-        policy = agent.actor(inputs := agent.normalize(rows))
+    def in_numpy() -> None:
+        agent.actor.to_env(sample(observations))
+
+    def one_by_one() -> None:
+        for row in observations[:, None]:
+            agent.actor.to_env(sample(row))
+
+    def in_torch(scoring: bool = False) -> None:
+        policy = agent.actor(inputs := agent.normalize(observations))
         agent.actor.to_env(actions := policy.sample())
-        policy.log_prob(actions)
-        agent.critic(inputs)
+        if scoring:
+            policy.log_prob(actions)
+            agent.critic(inputs)
 
     with torch.inference_mode():
-        one, many, scoring = (
-            microseconds(lambda: act(observations[:1])),
-            microseconds(lambda: act(observations)),
-            microseconds(lambda: act_and_score(observations)),
-        )
-    yield "Act for 32 envs at once, not 1 (per env step)", one, many / len(observations)
-    yield "Leave values and log-probabilities until after the rollout (per call)", scoring, many
+        yield compare(f"Act for {count} envs at once, not one by one (per env step)", one_by_one, in_numpy, per=count)
+        yield compare("Score actions after the rollout, not in it (per call)", partial(in_torch, True), in_torch)
+        yield compare("Act in NumPy, not torch (per call)", in_torch, in_numpy)
 
 
 def updating(agent: ppo.Agent, batch: ppo.Batch, args: ppo.Args) -> Iterator[Row]:
-    def update(network: ppo.Agent, fused: bool = True, **changes: Any) -> float:
-        optimizer, settings = ppo.Adam(network.parameters(), 1e-9, eps=1e-5), replace(args, **changes)
+    def update(network: ppo.Agent, fused: bool = True, **changes: Any) -> Work:
+        optimizer = ppo.Adam(network.parameters(), 1e-9, eps=1e-5)
         optimizer.param_groups[0]["fused"] = fused
-        return microseconds(lambda: ppo.update(network, optimizer, batch, settings), 1) / len(batch.actions)
+        return partial(ppo.update, network, optimizer, batch, replace(args, **changes))
 
-    shipped, with_tanh = update(agent), copy.deepcopy(agent)
+    with_tanh = copy.deepcopy(agent)
     for network in with_tanh.actor.network, with_tanh.critic:
         network[1] = network[3] = nn.Tanh()
-    yield "Minibatches of 512, not 64 (update, per env step)", update(agent, num_minibatches=32), shipped
-    yield "Fused Adam (update, per env step)", update(agent, fused=False), shipped
-    yield "ReLU, not tanh (update, per env step)", update(with_tanh), shipped
+    for name, plain in {
+        "Minibatches of 512, not 64": update(agent, num_minibatches=32),
+        "Fused Adam": update(agent, fused=False),
+        "ReLU, not tanh": update(with_tanh),
+    }.items():
+        yield compare(f"{name} (update, per env step)", plain, update(agent), calls=1, per=len(batch.actions))
 
     actions, log_std = batch.actions[:512], agent.actor.log_std
     mean = torch.zeros_like(actions, requires_grad=True)
-    library = microseconds(
-        lambda: torch.distributions.Normal(mean, log_std.exp()).log_prob(actions).sum(-1).sum().backward()
+    yield compare(
+        "Write out the log-density (per minibatch)",
+        lambda: torch.distributions.Normal(mean, log_std.exp()).log_prob(actions).sum(-1).sum().backward(),
+        lambda: ppo.Gaussian(mean, log_std).log_prob(actions).sum().backward(),
     )
-    ours = microseconds(lambda: ppo.Gaussian(mean, log_std).log_prob(actions).sum().backward())
-    yield "Write out the log-density (per minibatch)", library, ours
 
 
 def fisher(observations: torch.Tensor) -> Iterator[Row]:
-    actor = trpo.make_agent(trpo.Args()).actor
+    args = trpo.Args()
+    actor, few = trpo.make_agent(args).actor, observations[:: args.cg_stride]
     vector = torch.randn_like(nn.utils.parameters_to_vector(actor.parameters()))
-    whole, quarter = trpo.fisher_product(actor, observations, 0.1), trpo.fisher_product(actor, observations[::4], 0.1)
-    rebuilt, kept = (
-        microseconds(lambda: trpo.fisher_product(actor, observations, 0.1)(vector), 3),
-        microseconds(lambda: whole(vector), 3),
-    )
-    yield "Keep the KL gradient's graph (per Fisher product)", rebuilt, kept
-    yield "Use a quarter of the states (per Fisher product)", kept, microseconds(lambda: quarter(vector), 3)
+    whole, shipped = (partial(trpo.fisher_product(actor, states, 0.1), vector) for states in (observations, few))
+
+    def rebuilt() -> None:
+        trpo.fisher_product(actor, few, 0.1)(vector)
+
+    yield compare("Keep the KL gradient's graph (per Fisher product)", rebuilt, shipped, calls=3)
+    yield compare(f"Use one state in {args.cg_stride} (per Fisher product)", whole, shipped, calls=3)
+
+
+def stepping(envs: gym.vector.VectorEnv, idle: bool = False) -> Work:
+    envs.reset(seed=0)
+    if idle:
+        envs.reset()
+    envs.action_space.seed(0)
+    return partial(envs.step, envs.action_space.sample())
 
 
 def simulating(args: ppo.Args) -> Iterator[Row]:
-    plain = gym.make_vec(args.env_id, args.num_envs, "sync")
-    yield "Drop `info` (per HalfCheetah step)", env_step(plain), env_step(ppo.make_envs(args))
-    sync, native = gym.make_vec("CartPole-v1", 16, "sync"), grpo.make_envs(grpo.Args())
-    yield "NumPy-batched CartPole (per step of 16 envs)", 16 * env_step(sync), 16 * env_step(native)
+    with_info, without = stepping(gym.make_vec(args.env_id, args.num_envs, "sync")), stepping(ppo.make_envs(args))
+    yield compare("Drop `info` (per HalfCheetah step)", with_info, without, per=args.num_envs)
+    sync, native = stepping(gym.make_vec("CartPole-v1", 16, "sync")), stepping(grpo.make_envs(grpo.Args()))
+    yield compare("NumPy-batched CartPole (per step of 16 envs)", sync, native)
+    acrobot = grpo.Args(env_id="Acrobot-v1")
+    playing, idle = stepping(grpo.make_envs(acrobot)), stepping(grpo.make_envs(acrobot), idle=True)
+    yield compare("Let an ended env idle in GRPO (per Acrobot step)", playing, idle, per=acrobot.num_envs)
 
-    settings = grpo.Args(env_id="Acrobot-v1")
-    playing, idle = grpo.make_envs(settings), grpo.make_envs(settings)
-    actions = np.zeros(settings.num_envs, int)
-    idle.reset(seed=0)
-    idle.reset()
-    yield (
-        "Let an ended env idle in GRPO (per Acrobot step)",
-        env_step(playing),
-        microseconds(lambda: idle.step(actions)) / len(actions),
-    )
-
-    env, spares = gym.make("Pendulum-v1"), dict[tuple, Any]()
+    env = gym.make("Pendulum-v1")
     env.reset(seed=0)
-    yield (
-        "`copy_env`, not `deepcopy` (per Pendulum copy)",
-        microseconds(lambda: copy.deepcopy(env)),
-        microseconds(lambda: hybrid.copy_env(env, {}, spares)),
-    )
+    spares: dict[tuple, Any] = {}
+    name = "`copy_env`, not `deepcopy` (per Pendulum copy)"
+    yield compare(name, lambda: copy.deepcopy(env), lambda: hybrid.copy_env(env, {}, spares))
 
 
 def main() -> None:
@@ -128,6 +136,7 @@ def main() -> None:
         updating(agent, batch, args),
         fisher(batch.observations),
         simulating(args),
+        starting(agent),
     ):
         for name, plain, shipped in rows:
             print(f"| {name} | {plain:,.1f} | {shipped:,.1f} |")

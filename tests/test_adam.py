@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from helpers import ppo, python, tiny
+from helpers import checkpoint, ppo, python, tiny, train
 from torch import nn
 from torch.testing import assert_close
 
@@ -31,6 +31,16 @@ def test_either_adam_carries_on_from_the_other_as_torchs_would(first, second):
     after.load_state_dict(before.state_dict())
     descend(network, after, rates[3:])
     assert_close(network.state_dict(), reference.state_dict())
+
+
+def test_another_optimiser_can_take_its_place(script, monkeypatch):
+    monkeypatch.setattr(script, "Adam", torch.optim.RMSprop)
+    train(script)
+    before = checkpoint()["optimizer"]["state"][0]
+    script.train(script.Args(resume="run", total_timesteps=150, eval_episodes=1))
+    after = checkpoint()["optimizer"]["state"][0]
+    assert "square_avg" in after
+    assert after["step"] > before["step"]
 
 
 def test_training_leaves_the_compiler_unloaded(script):

@@ -12,8 +12,9 @@ from pathlib import Path
 import pytest
 import report
 import speed
+import torch
 import tyro
-from helpers import ROOT, SCRIPTS, grpo
+from helpers import ROOT, SCRIPTS, grpo, train
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -76,6 +77,15 @@ def test_the_worked_example(cli, capsys, monkeypatch):
     assert cli(grpo, *commands(blocks(page, "sh")[0])[0][2:])[0] == 0
     exec(program)
     assert capsys.readouterr().out == "Finished in 4 steps\n"
+
+
+def test_the_suggested_sampler_follows_an_edited_policy(script, monkeypatch):
+    exec(blocks(ROOT / "docs/changing-a-script.md", "python")[0], names := {"torch": torch})
+    actor = script.CategoricalActor if script is grpo else script.GaussianActor
+    forward = actor.forward
+    monkeypatch.setattr(actor, "forward", lambda self, inputs: forward(self, 100 * inputs + 100))
+    monkeypatch.setattr(actor, "sampler", names["sampler"])
+    assert train(script)["global_step"] >= 90
 
 
 def test_tables_come_from_the_recorded_results():

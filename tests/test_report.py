@@ -54,6 +54,12 @@ def test_unlike_runs_are_not_averaged_and_unfinished_ones_are_named(capsys):
     assert "runs/c" in capsys.readouterr().err
 
 
+def test_a_run_that_states_no_init_gain_had_the_default():
+    write_run("runs/a", 1, 5)
+    write_run("runs/b", 2, 5, init_gain=grpo.Args.init_gain)
+    assert [len(runs) for runs in report.group(report.read_source(Path("runs"))).values()] == [2]
+
+
 @pytest.mark.parametrize("source", ["missing", "empty", "notes.txt"])
 def test_sources_without_runs(source):
     Path("empty").mkdir()
