@@ -80,6 +80,7 @@ def ceiling(seed: int, steps: int) -> Result:
     import ppo_continuous as ppo
 
     args = ppo.Args(env_id=CHEETAH)
+    ppo.make_env(args).close()  # as in training, this first silences MuJoCo's deprecation warning
     envs = ppo.make_envs(args)
     envs.reset(seed=seed)
     noise = np.random.default_rng(seed).standard_normal((steps // args.num_envs, args.num_envs, 6), np.float32)
@@ -141,7 +142,7 @@ def comparisons(scale: float) -> dict[str, tuple[Callable[..., Result], Callable
     trpo = partial(ours, "trpo", env_id=CHEETAH, total_timesteps=steps(50))
     hybrid = partial(ours, "hybrid_grpo", env_id=CHEETAH, total_timesteps=steps(10), num_samples=4)
     hopper = partial(ppo, env_id="Hopper-v5", total_timesteps=steps(25))
-    acrobot = partial(ours, "grpo_cartpole", env_id="Acrobot-v1", n_groups=4, total_timesteps=steps(100))
+    acrobot = partial(ours, "grpo_cartpole", env_id="Acrobot-v1", n_groups=4, total_timesteps=steps(200))
     shape: dict[str, Any] = {"num_envs": 16, "num_steps": 128, "num_minibatches": 4, "total_timesteps": steps(25)}
     large: dict[str, Any] = {"num_envs": 32, "num_steps": 64, "num_minibatches": 4, "update_epochs": 5}
     small: dict[str, Any] = {"num_envs": 4, "num_steps": 64, "num_minibatches": 2, "update_epochs": 6}
