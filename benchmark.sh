@@ -29,7 +29,7 @@ full    ppo          ppo_continuous  HalfCheetah-v5
 full    trpo         trpo            HalfCheetah-v5
 full    ppo          ppo_continuous  Hopper-v5            $upright
 full    trpo         trpo            Hopper-v5            $upright $bold --init-log-std -0.2
-full    ppo          ppo_continuous  Walker2d-v5          $upright --init-log-std -0.5 --init-gain 0.7 --learning-rate 1e-3 --update-epochs 8
+full    ppo          ppo_continuous  Walker2d-v5          $upright
 full    trpo         trpo            Walker2d-v5          $upright $bold
 full    ppo          ppo_continuous  Ant-v5               $ant --init-log-std -1 --gamma 0.98 --learning-rate 1e-3 --ent-coef 0.005
 full    trpo         trpo            Ant-v5               $ant $bold --init-log-std -1.1 --init-gain 0.35 --learning-rate 1e-3
