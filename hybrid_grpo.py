@@ -169,7 +169,7 @@ def in_numpy(network: nn.Module, device: torch.device) -> ArrayFunction:
     """A network as a function on arrays, for acting: on so few inputs, torch's overhead outweighs the arithmetic."""
     if type(network) is nn.Sequential:
         layers = [in_numpy(layer, device) for layer in network]
-        return lambda inputs: reduce(lambda x, layer: layer(x), layers, inputs)
+        return lambda inputs: reduce(lambda x, layer: layer(x), layers, inputs)  # each layer in turn
     if type(network) is nn.Linear and network.bias is not None:
         weight, bias = network.weight.numpy(force=True).T.copy(), network.bias.numpy(force=True)
         return lambda x: x.dot(weight) + bias
@@ -324,7 +324,7 @@ class Agent(nn.Module):
         if not self.norm_obs:
             return lambda x: x.astype(np.float32)
         mean, std = as_array(self.observation_moments.mean), as_array(self.observation_moments.std)
-        return lambda x: np.minimum(np.maximum((x - mean) / std, -10), 10).astype(np.float32)
+        return lambda x: np.minimum(np.maximum((x - mean) / std, -10), 10).astype(np.float32)  # np.clip costs more
 
     def normalize(self, observations: np.ndarray) -> Tensor:
         return torch.as_tensor(self.normalizer()(np.asarray(observations)), device=self.device)
