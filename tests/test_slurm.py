@@ -73,9 +73,12 @@ def test_each_task_runs_one_seed_and_a_requeued_task_resumes(tmp_path):
     wait_until(lambda: slurm("squeue", "-h", "-j", f"{job}_0", "-o", "%T") == "PENDING")
     before = rows(first)
     assert 0 < checkpoint(first)["global_step"] == before[-1]["global_step"] < 600_000
-    slurm("scontrol", "update", f"JobId={job}_0", "StartTime=now")  # Slurm would wait two minutes
+    # Slurm would wait two minutes. Some wait is needed: it kills a job that restarts in the second it was stopped.
+    slurm("scontrol", "update", f"JobId={job}_0", "StartTime=now+3")
 
     wait_until(lambda: not slurm("squeue", "-h"), seconds=400)
+    logs = "\n".join(path.read_text() for path in Path().rglob("*") if path.suffix in (".log", ".out"))
+    assert slurm("squeue", "-h", "--states=all", "-o", "%T").split() == ["COMPLETED"] * 2, logs
     assert rows(first)[: len(before)] == before  # timings too, so these rows were not written again
     for task, (folder, seed) in enumerate([(first, 7), (second, 8)]):
         assert json.loads((folder / "config.json").read_text())["seed"] == seed
