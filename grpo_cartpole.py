@@ -164,6 +164,12 @@ def in_numpy(network: nn.Module, device: torch.device) -> ArrayFunction:
     return lambda x: network(torch.as_tensor(x, device=device)).numpy(force=True)  # any other layer stays in torch
 
 
+def drawn_ahead(draw: Callable[[], np.ndarray]) -> Iterator[np.ndarray]:
+    """The rows of one `draw()` after another. Noise for many steps costs little more to draw than noise for one."""
+    while True:
+        yield from draw()
+
+
 class Categorical(NamedTuple):
     """A choice among actions, written out to spare the overhead of torch.distributions."""
 
@@ -196,10 +202,11 @@ class CategoricalActor(nn.Module):
     def forward(self, observations: Tensor) -> Categorical:
         return Categorical(self.network(observations).log_softmax(-1))
 
-    def sampler(self, device: torch.device) -> ArrayFunction:
-        """`forward(inputs).sample()` in NumPy. The softmax only shifts all logits alike, so it is left out."""
-        network, choices = in_numpy(self.network, device), int(self.space.n)
-        return lambda x: (network(x) - np.log(torch.empty(len(x), choices).exponential_().numpy())).argmax(-1)
+    def sampler(self, device: torch.device, steps: int, count: int) -> ArrayFunction:
+        """`forward(inputs).sample()` in NumPy, for `count` inputs a step, with noise drawn `steps` steps at a time."""
+        network = in_numpy(self.network, device)  # no softmax, which would only shift all logits alike
+        noise = drawn_ahead(lambda: np.log(torch.empty(steps, count, int(self.space.n)).exponential_().numpy()))
+        return lambda inputs: (network(inputs) - next(noise)).argmax(-1)
 
     def to_env(self, actions: Tensor | np.ndarray) -> np.ndarray:
         return (as_array(actions) + self.space.start).astype(self.space.dtype)
@@ -259,10 +266,10 @@ class Agent(nn.Module):
     def normalize(self, observations: np.ndarray) -> Tensor:
         return torch.as_tensor(self.normalizer()(np.asarray(observations)), device=self.device)
 
-    def sampler(self, observations: np.ndarray) -> ArrayFunction:
-        """From observations (N, obs_dim) to sampled actions, until the next update. It is tested on those given."""
-        normalize, sample = self.normalizer(), self.actor.sampler(self.device)
-        check_sampler(self, sample, normalize(observations))
+    def sampler(self, observations: np.ndarray, steps: int) -> ArrayFunction:
+        """From observations shaped like these, (N, obs_dim), to sampled actions, until the next update."""
+        normalize, sample = self.normalizer(), self.actor.sampler(self.device, steps, len(observations))
+        check_sampler(self, normalize(observations))
         return lambda x: sample(normalize(x))
 
     @torch.inference_mode()
@@ -342,7 +349,7 @@ def collect_rollout(envs: gym.vector.VectorEnv, agent: Agent, args: Args, global
         observation = reset_envs(envs, seeds)
     agent.observation_moments.centre_on_first(observation)
 
-    rows, playing, sample = [], np.ones(args.num_envs, bool), agent.sampler(observation)
+    rows, playing, sample = [], np.ones(args.num_envs, bool), agent.sampler(observation, steps=64)
     while playing.any():
         state = observation.astype(np.float64)  # a copy, since the vector env reuses its array
         action = sample(state)
@@ -552,13 +559,13 @@ def as_array(values: Tensor | np.ndarray) -> np.ndarray:
     return values if isinstance(values, np.ndarray) else values.numpy(force=True)
 
 
-def check_sampler(agent: Agent, sample: ArrayFunction, inputs: np.ndarray) -> None:
+def check_sampler(agent: Agent, inputs: np.ndarray) -> None:
     """From the same random numbers, the policy that acts must draw the same actions as the one that is trained."""
     inputs = np.resize(inputs, (256, inputs.shape[1]))
     with torch.random.fork_rng(devices=[]):
         expected = as_array(agent.actor(torch.as_tensor(inputs, device=agent.device)).sample())
     with torch.random.fork_rng(devices=[]):
-        differences = np.abs(sample(inputs) - expected)
+        differences = np.abs(agent.actor.sampler(agent.device, 1, len(inputs))(inputs) - expected)
     if (differences > 1e-4 * (1 + np.abs(expected).max())).mean() > 0.01:  # rounding may tip a near tie
         raise RunError("the actor's `sampler` does not draw what its `forward` and `sample` do: change it to match")
 

@@ -178,6 +178,12 @@ def in_numpy(network: nn.Module, device: torch.device) -> ArrayFunction:
     return lambda x: network(torch.as_tensor(x, device=device)).numpy(force=True)  # any other layer stays in torch
 
 
+def drawn_ahead(draw: Callable[[], np.ndarray]) -> Iterator[np.ndarray]:
+    """The rows of one `draw()` after another. Noise for many steps costs little more to draw than noise for one."""
+    while True:
+        yield from draw()
+
+
 class Gaussian(NamedTuple):
     """Independent normal distributions, written out to spare the overhead of torch.distributions."""
 
@@ -217,10 +223,11 @@ class GaussianActor(nn.Module):
     def forward(self, observations: Tensor) -> Gaussian:
         return Gaussian(self.network(observations), self.log_std)
 
-    def sampler(self, device: torch.device) -> ArrayFunction:
-        """`forward(inputs).sample()` in NumPy."""
+    def sampler(self, device: torch.device, steps: int, count: int) -> ArrayFunction:
+        """`forward(inputs).sample()` in NumPy, for `count` inputs a step, with noise drawn `steps` steps at a time."""
         network, std = in_numpy(self.network, device), self.log_std.exp().numpy(force=True)
-        return lambda inputs: network(inputs) + std * torch.randn(len(inputs), len(std)).numpy()
+        noise = drawn_ahead(lambda: std * torch.randn(steps, count, len(std)).numpy())
+        return lambda inputs: network(inputs) + next(noise)
 
     def to_env(self, actions: Tensor | np.ndarray) -> np.ndarray:
         """Only the env sees clipped actions: the update needs the density of what was really sampled."""
@@ -260,10 +267,11 @@ class CategoricalActor(nn.Module):
     def forward(self, observations: Tensor) -> Categorical:
         return Categorical(self.network(observations).log_softmax(-1))
 
-    def sampler(self, device: torch.device) -> ArrayFunction:
-        """`forward(inputs).sample()` in NumPy. The softmax only shifts all logits alike, so it is left out."""
-        network, choices = in_numpy(self.network, device), int(self.space.n)
-        return lambda x: (network(x) - np.log(torch.empty(len(x), choices).exponential_().numpy())).argmax(-1)
+    def sampler(self, device: torch.device, steps: int, count: int) -> ArrayFunction:
+        """`forward(inputs).sample()` in NumPy, for `count` inputs a step, with noise drawn `steps` steps at a time."""
+        network = in_numpy(self.network, device)  # no softmax, which would only shift all logits alike
+        noise = drawn_ahead(lambda: np.log(torch.empty(steps, count, int(self.space.n)).exponential_().numpy()))
+        return lambda inputs: (network(inputs) - next(noise)).argmax(-1)
 
     def to_env(self, actions: Tensor | np.ndarray) -> np.ndarray:
         return (as_array(actions) + self.space.start).astype(self.space.dtype)
@@ -329,10 +337,10 @@ class Agent(nn.Module):
     def normalize(self, observations: np.ndarray) -> Tensor:
         return torch.as_tensor(self.normalizer()(np.asarray(observations)), device=self.device)
 
-    def sampler(self, observations: np.ndarray) -> ArrayFunction:
-        """From observations (N, obs_dim) to sampled actions, until the next update. It is tested on those given."""
-        normalize, sample = self.normalizer(), self.actor.sampler(self.device)
-        check_sampler(self, sample, normalize(observations))
+    def sampler(self, observations: np.ndarray, steps: int) -> ArrayFunction:
+        """From observations shaped like these, (N, obs_dim), to sampled actions, until the next update."""
+        normalize, sample = self.normalizer(), self.actor.sampler(self.device, steps, len(observations))
+        check_sampler(self, normalize(observations))
         return lambda x: sample(normalize(x))
 
     @torch.inference_mode()
@@ -394,11 +402,14 @@ class TryActions(gym.Wrapper):
         self.action_space = gym.vector.utils.batch_space(env.action_space, num_samples)
         self.check_every, self.steps, self.draws_globally = check_every, 0, draws_globally
         self.spares: dict[tuple, Any] = {}
+        while type(env) in (FlatEnv, gym.wrappers.TimeLimit):
+            env = vars(env)["env"]  # these two change no outcome, so they need no copying
+        self.simulator = env
 
     def try_action(self, action: Any, checking: bool) -> np.ndarray:
         # Saving Python's and NumPy's global generators is slow, so the checks find out whether the env draws from them.
         before = (random.getstate(), np.random.get_state()) if checking or self.draws_globally else None
-        outcome = pack_outcome(*copy_env(self.env, {}, self.spares).step(action.copy())[:3])
+        outcome = pack_outcome(*copy_env(self.simulator, {}, self.spares).step(action.copy())[:3])
         if before:
             self.draws_globally |= pickle.dumps(before) != pickle.dumps((random.getstate(), np.random.get_state()))
             random.setstate(before[0])
@@ -443,7 +454,7 @@ def collect_rollouts(envs: gym.vector.VectorEnv, agent: Agent, args: Args, globa
         rewards, discounted_returns = np.zeros((2, args.num_steps, args.num_envs))
         terminated, truncated, real = np.zeros((3, args.num_steps, args.num_envs), bool)
         outcomes = np.zeros((args.num_steps, args.num_envs, args.num_samples, observation.shape[1] + 2))
-        observations[0], sample = observation, agent.sampler(observation)
+        observations[0], sample = observation, agent.sampler(observation.repeat(args.num_samples, 0), args.num_steps)
         for t in range(args.num_steps):
             drawn = sample(observations[t].repeat(args.num_samples, 0))  # (N * K, act_dim)
             actions.append(drawn.reshape(args.num_envs, args.num_samples, *drawn.shape[1:]))
@@ -704,13 +715,13 @@ def as_array(values: Tensor | np.ndarray) -> np.ndarray:
     return values if isinstance(values, np.ndarray) else values.numpy(force=True)
 
 
-def check_sampler(agent: Agent, sample: ArrayFunction, inputs: np.ndarray) -> None:
+def check_sampler(agent: Agent, inputs: np.ndarray) -> None:
     """From the same random numbers, the policy that acts must draw the same actions as the one that is trained."""
     inputs = np.resize(inputs, (256, inputs.shape[1]))
     with torch.random.fork_rng(devices=[]):
         expected = as_array(agent.actor(torch.as_tensor(inputs, device=agent.device)).sample())
     with torch.random.fork_rng(devices=[]):
-        differences = np.abs(sample(inputs) - expected)
+        differences = np.abs(agent.actor.sampler(agent.device, 1, len(inputs))(inputs) - expected)
     if (differences > 1e-4 * (1 + np.abs(expected).max())).mean() > 0.01:  # rounding may tip a near tie
         raise RunError("the actor's `sampler` does not draw what its `forward` and `sample` do: change it to match")
 

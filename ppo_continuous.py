@@ -166,6 +166,12 @@ def in_numpy(network: nn.Module, device: torch.device) -> ArrayFunction:
     return lambda x: network(torch.as_tensor(x, device=device)).numpy(force=True)  # any other layer stays in torch
 
 
+def drawn_ahead(draw: Callable[[], np.ndarray]) -> Iterator[np.ndarray]:
+    """The rows of one `draw()` after another. Noise for many steps costs little more to draw than noise for one."""
+    while True:
+        yield from draw()
+
+
 class Gaussian(NamedTuple):
     """Independent normal distributions, written out to spare the overhead of torch.distributions."""
 
@@ -205,10 +211,11 @@ class GaussianActor(nn.Module):
     def forward(self, observations: Tensor) -> Gaussian:
         return Gaussian(self.network(observations), self.log_std)
 
-    def sampler(self, device: torch.device) -> ArrayFunction:
-        """`forward(inputs).sample()` in NumPy."""
+    def sampler(self, device: torch.device, steps: int, count: int) -> ArrayFunction:
+        """`forward(inputs).sample()` in NumPy, for `count` inputs a step, with noise drawn `steps` steps at a time."""
         network, std = in_numpy(self.network, device), self.log_std.exp().numpy(force=True)
-        return lambda inputs: network(inputs) + std * torch.randn(len(inputs), len(std)).numpy()
+        noise = drawn_ahead(lambda: std * torch.randn(steps, count, len(std)).numpy())
+        return lambda inputs: network(inputs) + next(noise)
 
     def to_env(self, actions: Tensor | np.ndarray) -> np.ndarray:
         """Only the env sees clipped actions: the update needs the density of what was really sampled."""
@@ -272,10 +279,10 @@ class Agent(nn.Module):
     def normalize(self, observations: np.ndarray) -> Tensor:
         return torch.as_tensor(self.normalizer()(np.asarray(observations)), device=self.device)
 
-    def sampler(self, observations: np.ndarray) -> ArrayFunction:
-        """From observations (N, obs_dim) to sampled actions, until the next update. It is tested on those given."""
-        normalize, sample = self.normalizer(), self.actor.sampler(self.device)
-        check_sampler(self, sample, normalize(observations))
+    def sampler(self, observations: np.ndarray, steps: int) -> ArrayFunction:
+        """From observations shaped like these, (N, obs_dim), to sampled actions, until the next update."""
+        normalize, sample = self.normalizer(), self.actor.sampler(self.device, steps, len(observations))
+        check_sampler(self, normalize(observations))
         return lambda x: sample(normalize(x))
 
     @torch.inference_mode()
@@ -339,7 +346,7 @@ def collect_rollouts(envs: gym.vector.VectorEnv, agent: Agent, args: Args, globa
         observations, actions, episodes = np.empty((args.num_steps + 1, *observation.shape)), [], []
         rewards, discounted_returns = np.zeros((2, args.num_steps, args.num_envs))
         terminated, truncated, real = np.zeros((3, args.num_steps, args.num_envs), bool)
-        observations[0], sample = observation, agent.sampler(observation)
+        observations[0], sample = observation, agent.sampler(observation, args.num_steps)
         for t in range(args.num_steps):
             actions.append(sample(observations[t]))
             observation, rewards[t], terminated[t], truncated[t], _ = envs.step(agent.actor.to_env(actions[t]))
@@ -577,13 +584,13 @@ def as_array(values: Tensor | np.ndarray) -> np.ndarray:
     return values if isinstance(values, np.ndarray) else values.numpy(force=True)
 
 
-def check_sampler(agent: Agent, sample: ArrayFunction, inputs: np.ndarray) -> None:
+def check_sampler(agent: Agent, inputs: np.ndarray) -> None:
     """From the same random numbers, the policy that acts must draw the same actions as the one that is trained."""
     inputs = np.resize(inputs, (256, inputs.shape[1]))
     with torch.random.fork_rng(devices=[]):
         expected = as_array(agent.actor(torch.as_tensor(inputs, device=agent.device)).sample())
     with torch.random.fork_rng(devices=[]):
-        differences = np.abs(sample(inputs) - expected)
+        differences = np.abs(agent.actor.sampler(agent.device, 1, len(inputs))(inputs) - expected)
     if (differences > 1e-4 * (1 + np.abs(expected).max())).mean() > 0.01:  # rounding may tip a near tie
         raise RunError("the actor's `sampler` does not draw what its `forward` and `sample` do: change it to match")
 

@@ -41,14 +41,15 @@ def starting(agent: ppo.Agent) -> Iterator[Row]:
 
 
 def acting(agent: ppo.Agent, observations: np.ndarray) -> Iterator[Row]:
-    sample, count = agent.sampler(observations), len(observations)
+    ahead, each_step = agent.sampler(observations, 64), agent.sampler(observations, 1)
+    single, count = agent.sampler(observations[:1], 64), len(observations)
 
-    def in_numpy() -> None:
+    def in_numpy(sample: ppo.ArrayFunction = ahead) -> None:
         agent.actor.to_env(sample(observations))
 
     def one_by_one() -> None:
         for row in observations[:, None]:
-            agent.actor.to_env(sample(row))
+            agent.actor.to_env(single(row))
 
     def in_torch(scoring: bool = False) -> None:
         policy = agent.actor(inputs := agent.normalize(observations))
@@ -60,7 +61,8 @@ def acting(agent: ppo.Agent, observations: np.ndarray) -> Iterator[Row]:
     with torch.inference_mode():
         yield compare(f"Act for {count} envs at once, not one by one (per env step)", one_by_one, in_numpy, per=count)
         yield compare("Score actions after the rollout, not in it (per call)", partial(in_torch, True), in_torch)
-        yield compare("Act in NumPy, not torch (per call)", in_torch, in_numpy)
+        yield compare("Act in NumPy, not torch (per call)", in_torch, partial(in_numpy, each_step))
+        yield compare("Draw noise for 64 steps at once (per call)", partial(in_numpy, each_step), in_numpy, calls=64)
 
 
 def updating(agent: ppo.Agent, batch: ppo.Batch, args: ppo.Args) -> Iterator[Row]:

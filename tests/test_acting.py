@@ -30,14 +30,16 @@ def test_the_sampler_draws_what_torch_draws(script, actions, norm_obs, edited, m
     agent = script.make_agent(script.Args(**toy(script, actions=actions), norm_obs=norm_obs))
     for parameter in agent.parameters():
         nn.init.normal_(parameter, std=0.2)
-    seen, observations = np.random.default_rng(0).normal([3, -1], [[[0.1, 5]], [[1, 5]]], (2, 200, 2))
+    # torch draws normals 16 at a time, so only in multiples of 16 is one large draw the same as several small ones.
+    seen, observations = np.random.default_rng(0).normal([3, -1], [[[0.1, 5]], [[1, 5]]], (2, 13 * 16, 2))
     agent.observation_moments.update(seen)
     inputs = ((observations - seen.mean(0)) / seen.std(0)).clip(-10, 10) if norm_obs else observations
 
     torch.manual_seed(1)
-    expected = agent.actor(torch.tensor(inputs, dtype=torch.float32)).sample().detach()
+    expected = [agent.actor(torch.tensor(inputs, dtype=torch.float32)).sample().detach() for _ in range(5)]
     torch.manual_seed(1)
-    assert_allclose(agent.sampler(observations)(observations), expected, atol=1e-4)
+    sample = agent.sampler(observations, steps=2)  # so that five steps outlast two draws of noise
+    assert_allclose([sample(observations) for _ in expected], torch.stack(expected), atol=1e-4)
 
 
 def test_an_edited_network_just_works(script, monkeypatch):

@@ -16,8 +16,8 @@ SHARED = {
         CHECKPOINT_SECONDS MAX_ROLLOUT_NUMBERS UsageError RunError flag require check_common_settings check_finite
         unsupported_actions training_seeds evaluation_seeds seed_global_generators is_flat time_limit open_env
         make_agent EnvPool vectorize reset_envs read_checkpoint with_saved_settings load_agent score show
-        evaluate_saved Run parse_args main RELU_GAIN ArrayFunction in_numpy as_array check_sampler Adam Agent.device
-        Agent.normalizer Agent.normalize Agent.sampler Agent.act""",
+        evaluate_saved Run parse_args main RELU_GAIN ArrayFunction in_numpy drawn_ahead as_array check_sampler Adam
+        Agent.device Agent.normalizer Agent.normalize Agent.sampler Agent.act""",
     (ppo, trpo, hybrid): "Gaussian GaussianActor make_env td_errors gae explained_variance show_mujoco_warning "
     "normalize_rewards",
     (ppo, grpo, hybrid): "clipped_policy_loss ratio_metrics",

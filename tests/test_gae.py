@@ -99,8 +99,8 @@ def test_each_update_starts_from_the_policy_that_acted(script, monkeypatch):
     name = "update_actor" if script is trpo else "update"
     sampler, update, drawn, checked = script.Agent.sampler, getattr(script, name), [], []
 
-    def recording_sampler(agent, first):
-        sample = sampler(agent, first)
+    def recording_sampler(agent, first, steps):
+        sample = sampler(agent, first, steps)
 
         def record(observations):
             actions = sample(observations)
