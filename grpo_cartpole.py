@@ -267,7 +267,10 @@ class Agent(nn.Module):
         return torch.as_tensor(self.normalizer()(np.asarray(observations)), device=self.device)
 
     def sampler(self, observations: np.ndarray, steps: int) -> ArrayFunction:
-        """From observations shaped like these, (N, obs_dim), to sampled actions, until the next update."""
+        """From observations (N, obs_dim) to sampled actions, until the next update.
+
+        The observations given here set N and test the sampler. Noise is drawn `steps` steps at a time.
+        """
         normalize, sample = self.normalizer(), self.actor.sampler(self.device, steps, len(observations))
         check_sampler(self, normalize(observations))
         return lambda x: sample(normalize(x))
@@ -349,7 +352,8 @@ def collect_rollout(envs: gym.vector.VectorEnv, agent: Agent, args: Args, global
         observation = reset_envs(envs, seeds)
     agent.observation_moments.centre_on_first(observation)
 
-    rows, playing, sample = [], np.ones(args.num_envs, bool), agent.sampler(observation, steps=64)
+    rows, playing = [], np.ones(args.num_envs, bool)
+    sample = agent.sampler(observation, steps=64)  # no limit on an episode: more noise is drawn when this runs out
     while playing.any():
         state = observation.astype(np.float64)  # a copy, since the vector env reuses its array
         action = sample(state)

@@ -280,7 +280,10 @@ class Agent(nn.Module):
         return torch.as_tensor(self.normalizer()(np.asarray(observations)), device=self.device)
 
     def sampler(self, observations: np.ndarray, steps: int) -> ArrayFunction:
-        """From observations shaped like these, (N, obs_dim), to sampled actions, until the next update."""
+        """From observations (N, obs_dim) to sampled actions, until the next update.
+
+        The observations given here set N and test the sampler. Noise is drawn `steps` steps at a time.
+        """
         normalize, sample = self.normalizer(), self.actor.sampler(self.device, steps, len(observations))
         check_sampler(self, normalize(observations))
         return lambda x: sample(normalize(x))
