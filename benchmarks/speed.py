@@ -3,13 +3,12 @@
     python benchmarks/speed.py --record benchmarks/results/speed.json
 
 Every measurement is a fresh process with one torch thread, held to one core unless it says otherwise. The two
-sides of a comparison run in turn, and its figure is the median of the pairs' ratios. Imports are not timed.
+sides of a pair take short turns, and a comparison's figure is the median of its pairs' ratios. Imports are not timed.
 """
 
 import contextlib
 import importlib
 import json
-import multiprocessing
 import os
 import resource
 import statistics
@@ -17,13 +16,14 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import tyro
+from turns import Turns, in_turns
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
@@ -46,7 +46,7 @@ class Args:
     """also save every measurement in this JSON file"""
 
 
-def ours(script: str, seed: int, **settings: Any) -> Result:
+def ours(script: str, turns: Turns, seed: int, **settings: Any) -> Result:
     """The script's own `train`, with a stopwatch around its vector env's `step`."""
     module: Any = importlib.import_module(script)
     make_envs, in_env = module.make_envs, 0.0
@@ -60,9 +60,10 @@ def ours(script: str, seed: int, **settings: Any) -> Result:
     def make_timed_envs(args: Any) -> Any:
         envs = make_envs(args)
         envs.step = partial(timed, envs.step)
+        turns.during(envs, args.total_timesteps)
         return envs
 
-    module.make_envs = make_timed_envs
+    module.make_envs, module.time = make_timed_envs, SimpleNamespace(monotonic=turns.clock)
     with tempfile.TemporaryDirectory() as folder, open(os.devnull, "w") as quiet:
         with contextlib.redirect_stdout(quiet), contextlib.redirect_stderr(quiet):
             summary = module.train(module.Args(seed=seed, run_dir=folder, eval_episodes=1, **settings))
@@ -73,7 +74,7 @@ def ours(script: str, seed: int, **settings: Any) -> Result:
     return result | {"solves/s": 1 / next(solved, float("inf"))}
 
 
-def ceiling(seed: int, steps: int) -> Result:
+def ceiling(turns: Turns, seed: int, steps: int) -> Result:
     """PPO's vector env with no learner, on actions like those of its first policy."""
     import numpy as np
 
@@ -85,13 +86,14 @@ def ceiling(seed: int, steps: int) -> Result:
     envs.reset(seed=seed)
     noise = np.random.default_rng(seed).standard_normal((steps // args.num_envs, args.num_envs, 6), np.float32)
     actions = (noise * np.float32(np.exp(args.init_log_std))).clip(-1, 1)
-    started = time.perf_counter()
+    turns.during(envs, steps)
+    started = turns.clock()
     for action in actions:
         envs.step(action)
-    return {"steps/s": len(actions) * args.num_envs / (time.perf_counter() - started)}
+    return {"steps/s": len(actions) * args.num_envs / (turns.clock() - started)}
 
 
-def theirs(algorithm: str, seed: int, steps: int, matched: bool = False) -> Result:
+def theirs(algorithm: str, turns: Turns, seed: int, steps: int, matched: bool = False) -> Result:
     """A peer on HalfCheetah, with its own defaults or with ours."""
     import torch
     from peers import make_peer
@@ -108,30 +110,28 @@ def theirs(algorithm: str, seed: int, steps: int, matched: bool = False) -> Resu
             settings |= {"n_critic_updates": our.update_epochs, "cg_max_steps": our.cg_iters}
             settings |= {"target_kl": our.target_kl, "sub_sampling_factor": our.cg_stride}
     peer = make_peer(algorithm, CHEETAH, seed, **settings)
-    started = time.perf_counter()
+    turns.during(peer.env, steps)
+    started = turns.clock()
     peer.learn(steps)
-    return {"steps/s": peer.num_timesteps / (time.perf_counter() - started)}
+    return {"steps/s": peer.num_timesteps / (turns.clock() - started)}
 
 
-def zoo_cartpole(seed: int) -> Result:
+def zoo_cartpole(turns: Turns, seed: int) -> Result:
     """SB3's PPO with RL Zoo's CartPole settings, until its last 16 episodes (one GRPO batch) average SOLVED."""
     from peers import Recorder, make_peer
 
     settings: dict[str, Any] = {"n_steps": 32, "batch_size": 256, "n_epochs": 20, "gamma": 0.98, "gae_lambda": 0.8}
     settings |= {"learning_rate": lambda left: 1e-3 * left, "clip_range": lambda left: 0.2 * left}
     peer = make_peer("ppo", "CartPole-v1", seed, num_envs=8, normalize=False, **settings)
-    peer.learn(100_000, callback=(recorder := Recorder(goal=SOLVED)))
-    return {"solves/s": 1 / recorder.seconds}  # if it never got there, this flatters it
+    turns.during(peer.env, 100_000)
+    started = turns.clock()
+    peer.learn(100_000, callback=Recorder(goal=SOLVED))
+    return {"solves/s": 1 / (turns.clock() - started)}  # if it never got there, this flatters it
 
 
-def measure_here(side: Callable[..., Result], seed: int, cores: int) -> Result:
+def measure(side: Callable[..., Result], seed: int, cores: int, turns: Turns) -> Result:
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-cores:])
-    return side(seed=seed) | {"peak MB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}
-
-
-def measure(side: Callable[..., Result], seed: int, cores: int) -> Result:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(measure_here, side, seed, cores).result()
+    return side(turns=turns, seed=seed) | {"peak MB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}
 
 
 def comparisons(scale: float) -> dict[str, tuple[Callable[..., Result], Callable[..., Result]]]:
@@ -196,7 +196,8 @@ def main(args: Args) -> None:
     for name, sides in comparisons(args.scale).items():
         if args.only in name:
             cores = 2 if "two cores" in name else 1
-            results[name] = [[measure(side, seed + 1, cores) for side in sides] for seed in range(args.pairs)]
+            seeds = range(1, args.pairs + 1)
+            results[name] = [in_turns(*(partial(measure, side, seed, cores) for side in sides)) for seed in seeds]
             print(table_row(name, results[name]), flush=True)
             if args.record:
                 args.record.write_text(json.dumps(results) + "\n")
