@@ -354,16 +354,16 @@ def collect_rollout(envs: gym.vector.VectorEnv, agent: Agent, args: Args, global
 
     rows, playing = [], np.ones(args.num_envs, bool)
     sample = agent.sampler(observation, steps=64)  # no limit on an episode: more noise is drawn when this runs out
-    while playing.any():
+    while still_playing := int(np.count_nonzero(playing)):
         state = observation.astype(np.float64)  # a copy, since the vector env reuses its array
         action = sample(state)
         observation, reward, terminated, truncated, _ = envs.step(agent.actor.to_env(action))
-        global_step += int(np.count_nonzero(playing))
+        global_step += still_playing
         check_finite(global_step, observation=observation, reward=reward)
-        rows.append((state, action, reward * playing, playing))
+        rows.append((state, action, reward, playing))
         playing = playing & ~(terminated | truncated)
     observations, actions, rewards, real = map(np.array, zip(*rows, strict=True))
-    return Rollout(observations, torch.as_tensor(actions, device=agent.device), rewards.astype(np.float64), real)
+    return Rollout(observations, torch.as_tensor(actions, device=agent.device), rewards.astype(np.float64) * real, real)
 
 
 # ====================================================== Advantages ====================================================
@@ -555,7 +555,7 @@ def check_common_settings(args: Args) -> None:
 
 def check_finite(global_step: int, /, **values: Any) -> None:
     for name, value in values.items():
-        if not np.isfinite(value).all():
+        if np.count_nonzero(finite := np.isfinite(value)) < finite.size:  # `all` is slower, and this runs every step
             raise RunError(f"NaN or infinite {name} at step {global_step}")
 
 

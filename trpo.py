@@ -697,7 +697,7 @@ def check_common_settings(args: Args) -> None:
 
 def check_finite(global_step: int, /, **values: Any) -> None:
     for name, value in values.items():
-        if not np.isfinite(value).all():
+        if np.count_nonzero(finite := np.isfinite(value)) < finite.size:  # `all` is slower, and this runs every step
             raise RunError(f"NaN or infinite {name} at step {global_step}")
 
 

@@ -64,6 +64,14 @@ def acting(agent: ppo.Agent, observations: np.ndarray) -> Iterator[Row]:
         yield compare("Act in NumPy, not torch (per call)", in_torch, partial(in_numpy, each_step))
         yield compare("Draw noise for 64 steps at once (per call)", partial(in_numpy, each_step), in_numpy, calls=64)
 
+    def with_all(global_step: int, /, **values: np.ndarray) -> None:
+        for value in values.values():
+            assert np.isfinite(value).all()
+
+    step = {"observation": observations, "reward": np.zeros(count)}
+    plain, shipped = (partial(check, 0, **step) for check in (with_all, ppo.check_finite))
+    yield compare("`count_nonzero`, not `all` (per check of a step)", plain, shipped, calls=200)
+
 
 def updating(agent: ppo.Agent, batch: ppo.Batch, args: ppo.Args) -> Iterator[Row]:
     def update(network: ppo.Agent, fused: bool = True, **changes: Any) -> Work:
