@@ -18,11 +18,13 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import tyro
+from tqdm import tqdm
 from turns import Turns, in_turns
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -174,6 +176,10 @@ def comparisons(scale: float) -> dict[str, tuple[Callable[..., Result], Callable
         ),
         "EnvPool / sync, PPO on Hopper, two cores": (partial(hopper, vectorization="envpool"), hopper),
         "EnvPool / sync, GRPO on Acrobot, two cores": (partial(acrobot, vectorization="envpool"), acrobot),
+        "EnvPool / sync, GRPO on Acrobot with `--num-envs 32`, two cores": (
+            partial(acrobot, vectorization="envpool", num_envs=32),
+            partial(acrobot, num_envs=32),
+        ),
         **scaling,
     }
 
@@ -191,16 +197,17 @@ def table_row(name: str, pairs: list[list[Result]]) -> str:
 
 
 def main(args: Args) -> None:
+    chosen = {name: sides for name, sides in comparisons(args.scale).items() if args.only in name}
+    results: dict[str, list[list[Result]]] = {name: [] for name in chosen}
+    # Ratios shift a little with the machine's speed, so each comparison's pairs are spread over the whole run.
+    for seed, name in tqdm(list(product(range(1, args.pairs + 1), chosen)), unit="pair", disable=None):
+        cores = 2 if "two cores" in name else 1
+        results[name].append(in_turns(*(partial(measure, side, seed, cores) for side in chosen[name])))
+        if args.record:
+            args.record.write_text(json.dumps(results) + "\n")
     print("| Comparison | Speed ratio (each pair) | Steps/s, or time | In the env | Peak MB |\n|---|--:|--:|--:|--:|")
-    results = {}
-    for name, sides in comparisons(args.scale).items():
-        if args.only in name:
-            cores = 2 if "two cores" in name else 1
-            seeds = range(1, args.pairs + 1)
-            results[name] = [in_turns(*(partial(measure, side, seed, cores) for side in sides)) for seed in seeds]
-            print(table_row(name, results[name]), flush=True)
-            if args.record:
-                args.record.write_text(json.dumps(results) + "\n")
+    for name, pairs in results.items():
+        print(table_row(name, pairs))
 
 
 if __name__ == "__main__":
