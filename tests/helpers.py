@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
+from torch import nn
 
 import grpo_cartpole as grpo
 import hybrid_grpo as hybrid
@@ -17,8 +18,20 @@ import trpo
 ROOT = Path(__file__).resolve().parents[1]
 SCRIPTS = [grpo, ppo, trpo, hybrid]
 WITH_CRITIC = [ppo, trpo, hybrid]
+POLICIES = [(grpo, "discrete"), (ppo, "box"), (trpo, "discrete"), (trpo, "box"), (hybrid, "discrete"), (hybrid, "box")]
 MATCH = "toy_envs:lab/Match-v0"
 CONSTANT = "toy_envs:Constant-v0"
+
+
+class Residual(nn.Sequential):
+    def forward(self, inputs):
+        return inputs + super().forward(inputs)
+
+
+def edited_mlp(inputs, hidden_dim, outputs, last_gain, init_gain):
+    block = Residual(nn.Linear(hidden_dim, hidden_dim), nn.ReLU())
+    first = nn.Sequential(nn.Linear(inputs, hidden_dim, bias=False), nn.LayerNorm(hidden_dim), nn.GELU())
+    return nn.Sequential(first, block, nn.Linear(hidden_dim, outputs))
 
 
 def name_of(value):

@@ -3,22 +3,9 @@
 import numpy as np
 import pytest
 import torch
-from helpers import flags, grpo, hybrid, name_of, ppo, tiny, toy, train, trpo
+from helpers import POLICIES, edited_mlp, flags, name_of, tiny, toy, train
 from numpy.testing import assert_allclose
 from torch import nn
-
-POLICIES = [(grpo, "discrete"), (ppo, "box"), (trpo, "discrete"), (trpo, "box"), (hybrid, "discrete"), (hybrid, "box")]
-
-
-class Residual(nn.Sequential):
-    def forward(self, inputs):
-        return inputs + super().forward(inputs)
-
-
-def edited_mlp(inputs, hidden_dim, outputs, last_gain, init_gain):
-    block = Residual(nn.Linear(hidden_dim, hidden_dim), nn.ReLU())
-    first = nn.Sequential(nn.Linear(inputs, hidden_dim, bias=False), nn.LayerNorm(hidden_dim), nn.GELU())
-    return nn.Sequential(first, block, nn.Linear(hidden_dim, outputs))
 
 
 @pytest.mark.parametrize("edited", [False, True])
