@@ -363,7 +363,8 @@ def collect_rollout(envs: gym.vector.VectorEnv, agent: Agent, args: Args, global
         rows.append((state, action, reward, playing))
         playing = playing & ~(terminated | truncated)
     observations, actions, rewards, real = map(np.array, zip(*rows, strict=True))
-    return Rollout(observations, torch.as_tensor(actions, device=agent.device), rewards.astype(np.float64) * real, real)
+    rewards = rewards.astype(np.float64) * real  # an env that has ended may have played on, which must not count
+    return Rollout(observations, torch.as_tensor(actions, device=agent.device), rewards, real)
 
 
 # ====================================================== Advantages ====================================================
