@@ -8,7 +8,7 @@ set -euo pipefail
 joints='--gamma 0.99 --gae-lambda 0.9 --learning-rate 7e-4' # for bodies with many joints
 swim='--gamma 0.9999 --init-log-std 0 --num-envs 4 --num-steps 1000 --num-minibatches 8'
 acrobot='--total-timesteps 400000 --vectorization envpool'
-small='--hidden-dim 64 --num-envs 4 --num-steps 64 --num-minibatches 2 --update-epochs 6' # as in Hybrid GRPO
+small='--hidden-dim 64 --num-envs 4 --num-steps 64 --num-minibatches 2 --update-epochs 6 --gae-lambda 0.9' # as Hybrid's
 boxes='--total-timesteps 1000000 --init-gain 0.5'
 gait='--gamma 0.97 --num-envs 4 --n-groups 1 --update-epochs 8 --num-minibatches 8 --ent-coef 0.003 --init-log-std -1.2'
 hops='--advantage stepwise --gamma 0.99 --num-envs 8 --n-groups 1 --update-epochs 6 --init-log-std 0'
@@ -58,6 +58,9 @@ ablation stale-adv   ppo_continuous  HalfCheetah-v5       --total-timesteps 2000
 ablation defaults    ppo_continuous  Walker2d-v5          --total-timesteps 200000
 ablation plain-critic ppo_continuous Walker2d-v5          --total-timesteps 200000 --no-critic-norm
 ablation stale-adv   ppo_continuous  Walker2d-v5          --total-timesteps 200000 --no-recompute-adv
+ablation defaults    ppo_continuous  Pendulum-v1          --total-timesteps 100000
+ablation plain-critic ppo_continuous Pendulum-v1          --total-timesteps 100000 --no-critic-norm
+ablation stale-adv   ppo_continuous  Pendulum-v1          --total-timesteps 100000 --no-recompute-adv
 ablation defaults    ppo_continuous  Ant-v5               --total-timesteps 100000
 ablation fixed-noise ppo_continuous  Ant-v5               --total-timesteps 100000 --init-log-std -0.7
 

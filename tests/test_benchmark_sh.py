@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import records
 from helpers import CONSTANT, MATCH, ROOT, background, checkpoint, has_rows, rows, session_processes, wait_until
 from wandb_log import read_log
 
@@ -36,6 +37,20 @@ def test_every_row_is_a_valid_command_with_a_folder_of_its_own():
         folders.add(args.run_dir)
     assert len(folders) == len(lines.splitlines()) > 40
     assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("benchmarks/results/*.jsonl")), ids=lambda path: path.stem)
+def test_recorded_results_have_the_settings_that_their_rows_give_today(path):
+    """So a changed default cannot leave the docs with scores that their commands no longer give."""
+    today = {}
+    for line in benchmark("--set", path.stem, "--seeds", "1", "--dry-run").stdout.splitlines():
+        _, _, file, *words = shlex.split(line)
+        script = importlib.import_module(Path(file).stem)
+        args = script.parse_args(words)
+        today[args.env_id, args.exp_name] = records.comparable(script.plain_settings(args) | {"script": script.SCRIPT})
+    groups = records.group(records.read_source(path))
+    recorded = {row: runs[0]["settings"] | {"seed": 1} for row, runs in groups.items()}
+    assert recorded == today
 
 
 @pytest.mark.parametrize(
