@@ -82,7 +82,7 @@ def test_format_1_run_folders_open_on_a_gpu(script):
     ("script", "command", "goal"),
     [
         (grpo, "--n-groups 3", 475),
-        (ppo, "--env-id InvertedPendulum-v5 --total-timesteps 150000", 950),
+        (ppo, "--env-id InvertedPendulum-v5 --total-timesteps 100000", 950),
         (trpo, "--env-id CartPole-v1 --total-timesteps 100000", 475),
         (hybrid, "--env-id CartPole-v1 --total-timesteps 50000", 475),
     ],
