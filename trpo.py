@@ -9,8 +9,9 @@ Each iteration:
   3. Take the longest natural-gradient step that a limit on the policy's KL divergence allows, and fit the critic.
 
 Paper: Schulman et al. 2015, arXiv 1502.05477. Added to it: advantages come from GAE, observations and rewards are
-normalised, time limits bootstrap, the trust region shrinks over the run (--anneal-kl), the critic has LayerNorm
-(--critic-norm), and the more joints a body has, the less noise each starts with (--init-log-std).
+normalised, time limits bootstrap, the trust region shrinks over the run and the observation statistics freeze early
+(--anneal-kl), the critic has LayerNorm (--critic-norm) and takes its mean error straight into its last bias, and the
+more joints a body has, the less noise each starts with (--init-log-std).
 
 Shapes: T steps, N envs, B real steps in a batch (at most T * N), obs_dim and act_dim flat sizes.
 Discrete actions have no act_dim axis.
