@@ -15,61 +15,33 @@ bootstrap, gradients are clipped, the critic has LayerNorm (--critic-norm), adva
 Shapes: T steps, N envs, B real steps in a batch (at most T * N), obs_dim and act_dim flat sizes.
 Discrete actions have no act_dim axis.
 
-Start at `train`. With Experience, Advantages and Update it is the whole algorithm. Networks and Environment hold the
-agent and `make_env`, and Bookkeeping and Earlier names can be skipped. Until Networks, know this much of the agent:
-  agent.normalize(observations)  standardises them, as the networks' inputs
-  agent.actor(inputs)            the policy: a Gaussian with one learned spread for Box actions, else a softmax. It has
-                                 sample(), log_prob(actions) for each whole action, and entropy() as a mean over states
-  agent.actor.to_env(actions)    stretches Box actions from [-1, 1] to the env's bounds, and clips them
-  agent.critic(inputs)           V(s), from a network of its own
+Part 1 is a whole program: cut the file at the Part 2 banner, and call `train_plainly(Settings())`. Start at `learn`.
+Until Networks, know that `agent.normalize` standardises observations, and that `agent.actor` maps the result to a
+policy, which has sample(), log_prob(actions) and entropy(). Part 2 adds run folders, resuming and wandb to `learn`.
 """
 
-import io
 import json
 import math
-import multiprocessing
-import os
-import pickle
 import pkgutil
 import random
-import re
-import shlex
-import signal
-import statistics
-import sys
-import threading
-import time
-import traceback
-import uuid
-import zipfile
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
-from importlib.metadata import version
-from itertools import islice
-from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
-import filelock
 import gymnasium as gym
-import mujoco
 import numpy as np
 import torch
-import tyro
-from PIL import Image
 from torch import Tensor, nn
-from tqdm import tqdm
 
-# ======================================================= Settings =====================================================
+# ====================================================== Settings ======================================================
 
-SCRIPT = "ppo_continuous"
 DEFAULT_EPISODE_STEPS = 1000  # where the episodes of an env with no time limit are cut
 RELU_GAIN = math.sqrt(2)  # makes up for the half of a signal that ReLU drops
 
 
 @dataclass
-class Args:
+class Settings:
     """Train a PPO agent."""
 
     clip_coef: float = 0.2
@@ -116,9 +88,6 @@ class Args:
     """divide rewards by the running spread of the discounted return"""
     norm_obs: bool = True
     """standardise observations by their running mean and spread"""
-
-    # The rest choose the task and keep the books, and are the same in all four scripts.
-
     env_id: str = "HalfCheetah-v5"
     """a Gymnasium id, or module:Id for an env that a module in the working directory registers"""
     total_timesteps: float = 1_000_000
@@ -131,80 +100,63 @@ class Args:
     """choose only among the discrete actions that the env's info["action_mask"] allows"""
     seed: int = 1
     """the same seed gives the same run"""
-    vectorization: Literal["auto", "sync", "async", "envpool"] = "auto"
-    """auto: an env's NumPy-batched form if usable, else sync; async: a process per env; envpool: C++ on all cores"""
-    cuda: bool = False
-    """put the networks on the GPU"""
-    exp_name: str = SCRIPT
-    """names the experiment in the run folder, reports and wandb"""
-    run_dir: str | None = None
-    """where to write the run; by default a new folder under runs/"""
-    resume: str | None = None
-    """continue the run in this folder with its saved settings; --total-timesteps may change its length"""
-    evaluate: str | None = None
-    """evaluate this run folder or .pt file, perhaps on another env, with no training"""
-    init_from: str | None = field(default=None, kw_only=True)
-    """start a new run from the agent in this run folder or .pt file, which any of the scripts may have trained"""
-    eval_every: float = field(default=0, kw_only=True)
-    """also evaluate after every so many steps, and keep the best agent as best.pt; 0 for never"""
-    eval_episodes: int = 20
-    """episodes in each evaluation"""
-    eval_deterministic: bool = True
-    """evaluate with the most likely action instead of a sampled one"""
-    log_info: tuple[str, ...] = field(default=(), kw_only=True)
-    """keys of the env's info, such as is_success, whose mean at the episodes' ends is logged"""
-    capture_video: bool = False
-    """save one evaluation episode as video.gif in the run folder"""
-    render: bool = False
-    """show one evaluation episode in a window"""
-    track: bool = False
-    """log to Weights & Biases"""
-    wandb_project_name: str = "single-file-rl"
-    """the wandb project for --track"""
-    wandb_entity: str | None = None
-    """the wandb team for --track; by default your own"""
-    max_memory_gb: float = field(default=2.0, kw_only=True, metadata={"if_absent": 1024.0})
-    """refuse a run whose rollouts and networks would need more memory than this"""
-
-    def __post_init__(self) -> None:
-        require(self, "above 0", lambda x: x > 0, "clip_coef max_grad_norm target_kl")
-        require(self, "at least 0", lambda x: x >= 0, "ent_coef vf_coef")
-        require(self, "at least 1", lambda x: x >= 1, "num_steps")
-        require(self, "from 0 to 1", lambda x: 0 <= x <= 1, "gae_lambda")
-        check_common_settings(self)
 
 
-# ======================================================= Training =====================================================
+# ====================================================== Training ======================================================
 
 
-def train(args: Args, callback: Callable[[dict[str, float]], bool | None] | None = None) -> "Summary":
-    """Train (or resume, or only evaluate) an agent. `callback` gets each metrics row, and ends the run with False."""
-    args = with_saved_settings(args)
-    if args.evaluate:
-        return evaluate_saved(args, Path(args.evaluate))
-    with _own_random_state():  # the caller's random generators are left as they were
-        agent = make_agent(args, args.num_steps)
-        optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
-        with closing(make_envs(args)) as envs, Run(args, agent, optimizer, callback) as run:
-            rollouts = collect_rollouts(envs, agent, args, run.global_step)
-            while run.global_step < args.total_timesteps and not run.ended_early:
-                remaining = 1 - run.global_step / args.total_timesteps
-                if args.anneal_lr:
-                    optimizer.param_groups[0]["lr"] = remaining * args.learning_rate
+def learn(
+    envs: gym.vector.VectorEnv,
+    agent: "Agent",
+    optimizer: torch.optim.Optimizer,
+    args: Settings,
+    global_step: int = 0,
+    keep: Callable[..., None] = lambda **parts: None,
+) -> Iterator[tuple[int, "Rollout", dict[str, float]]]:
+    """Yield after each iteration. `keep(name=thing)` lets Part 2 save and resume any other network or optimiser."""
+    rollouts = collect_rollouts(envs, agent, args, global_step)
+    while global_step < args.total_timesteps:
+        remaining = 1 - global_step / args.total_timesteps
+        if args.anneal_lr:
+            optimizer.param_groups[0]["lr"] = remaining * args.learning_rate
 
-                rollout = next(rollouts)
-                run.global_step += int(rollout.real.sum())
-                batch = make_batch(agent, rollout, args)
-                metrics = update(agent, optimizer, batch, args, remake=partial(make_batch, agent, rollout, args))
+        rollout = next(rollouts)
+        global_step += int(rollout.real.sum())
+        batch = make_batch(agent, rollout, args)
+        metrics = update(agent, optimizer, batch, args, remake=partial(make_batch, agent, rollout, args))
 
-                # The normaliser moves last, so that the update saw the same inputs as the policy that acted.
-                agent.observation_moments.update(rollout.observations[:-1][rollout.real])
-                run.record(rollout, metrics)  # logs every entry of `metrics`, and saves checkpoints
-            envs.close()  # before the final evaluation, since some simulators allow only one open copy
-            return run.finish()
+        # The normaliser moves last, so that the update saw the same inputs as the policy that acted.
+        agent.observation_moments.update(rollout.observations[:-1][rollout.real])
+        yield global_step, rollout, metrics
 
 
-# ====================================================== Experience ====================================================
+def make_optimizer(agent: "Agent", args: Settings) -> torch.optim.Optimizer:
+    return torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
+
+
+def train_plainly(settings: Settings) -> "Agent":
+    """Build everything, learn, and score the agent. When the whole file runs, Part 2's `train` takes this place."""
+    torch.set_num_threads(1)  # more threads slow networks this small, and change the order of their sums
+    seed_global_generators(settings.seed)
+    env = make_env(settings)
+    agent = Agent(env, settings)
+    optimizer = make_optimizer(agent, settings)
+    envs = gym.vector.SyncVectorEnv([lambda: make_training_env(settings)] * settings.num_envs)
+    for global_step, rollout, metrics in learn(envs, agent, optimizer, settings):
+        check_finite(global_step, **metrics)
+        if rollout.episodes:
+            episode_return, length = np.mean(rollout.episodes, 0)
+            print(f"step {global_step:>9,}  return {episode_return:9.2f}  length {length:6.1f}")
+    envs.close()
+
+    agent.eval()
+    returns = [sum(reward for reward, _ in play(agent, env, seed)) for seed in evaluation_seeds(settings.seed, 20)]
+    print(f"Evaluation: mean return {np.mean(returns):.2f} ± {np.std(returns):.2f} over {len(returns)} episodes")
+    env.close()
+    return agent
+
+
+# ===================================================== Experience =====================================================
 
 
 @dataclass
@@ -231,9 +183,24 @@ class Rollout:
     def ended(self) -> np.ndarray:
         return self.terminated | self.truncated
 
+    # The rest only lets earlier programs use a rollout as a named tuple, with no `infos`. A copy can drop it.
+    _replace = replace
+    _fields = property(lambda self: tuple(each.name for each in fields(self) if each.name != "infos"))
 
-def collect_rollouts(envs: gym.vector.VectorEnv, agent: "Agent", args: Args, global_step: int) -> Iterator[Rollout]:
+    def _asdict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._fields}
+
+    def __getitem__(self, index: Any) -> Any:
+        return tuple(self._asdict().values())[index]
+
+    def __len__(self) -> int:
+        return len(self._fields)
+
+
+def collect_rollouts(envs: gym.vector.VectorEnv, agent: "Agent", args: Settings, global_step: int) -> Iterator[Rollout]:
     """Yield one rollout after another. Episodes carry on from each into the next."""
+    if envs.metadata.get("autoreset_mode") in (gym.vector.AutoresetMode.SAME_STEP, gym.vector.AutoresetMode.DISABLED):
+        raise UsageError(f"the vector env has {envs.metadata['autoreset_mode']}, but must reset on the next step")
     observation = reset_envs(envs, training_seeds(args.seed, global_step, args.num_envs))
     agent.observation_moments.centre_on_first(observation)  # a new run has no statistics yet
     ended = np.zeros(args.num_envs, bool)
@@ -269,7 +236,7 @@ def collect_rollouts(envs: gym.vector.VectorEnv, agent: "Agent", args: Args, glo
             yield Rollout(observations, torch.stack(actions), *results)
 
 
-# ====================================================== Advantages ====================================================
+# ===================================================== Advantages =====================================================
 
 
 def normalize_rewards(rewards: np.ndarray, rollout: Rollout, moments: "RunningMoments") -> np.ndarray:
@@ -310,7 +277,7 @@ class Batch(NamedTuple):
 
 
 @torch.no_grad()
-def make_batch(agent: "Agent", rollout: Rollout, args: Args) -> Batch:
+def make_batch(agent: "Agent", rollout: Rollout, args: Settings) -> Batch:
     """Judge a rollout by the networks as they are now. Each call also counts it into the rewards' running scale.
 
     To shape rewards, wrap the env in `make_env`: that scale would not know of a change made here.
@@ -376,7 +343,7 @@ def update(
     agent: "Agent",
     optimizer: torch.optim.Optimizer,
     batch: Batch,
-    args: Args,
+    args: Settings,
     remake: Callable[[], Batch] | None = None,
 ) -> dict[str, float]:
     """Train the actor and the critic on one batch. Returns the metrics to log: the losses are the last minibatch's."""
@@ -385,8 +352,7 @@ def update(
     fit = explained_variance(batch.values, batch.returns)
     for epoch in range(args.update_epochs):
         if epoch > 0 and args.recompute_adv and remake:
-            fresh = remake()  # the old policy's log-probabilities and values must stay
-            batch = batch._replace(advantages=fresh.advantages, returns=fresh.returns)
+            batch = remake()._replace(log_probs=batch.log_probs, values=batch.values)  # these two must stay old
         log_ratios = []
         for part in minibatches(batch, args.num_minibatches):
             policy = agent.actor(part.observations)
@@ -413,13 +379,13 @@ def update(
     }
 
 
-# ======================================================= Networks =====================================================
+# ====================================================== Networks ======================================================
 
 
 class Agent(nn.Module):
     """Everything that is learned: the actor, the critic and the normalisers."""
 
-    def __init__(self, env: gym.Env, args: Args) -> None:
+    def __init__(self, env: gym.Env, args: Settings) -> None:
         super().__init__()
         self.observation_space, self.norm_obs = env.observation_space, args.norm_obs
         space = env.action_space
@@ -462,6 +428,17 @@ class Agent(nn.Module):
         policy = self.actor(self.normalize(flat[None]))
         action = self.actor.to_env(policy.mode() if deterministic else policy.sample())
         return action[0, ...] if isinstance(self.actor.space, gym.spaces.Box) else action[0]  # a Box takes only arrays
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, nn.Module) and hasattr(type(self), name):  # torch would say nothing
+            raise TypeError(f"the method Agent.{name} would hide your layer self.{name}: give the layer another name")
+        super().__setattr__(name, value)
+
+    def normalizer(self) -> Callable:  # this and every `sampler` serve only earlier programs; a copy can drop them
+        return lambda observations: self.normalize(observations).numpy(force=True)
+
+    def sampler(self, observations: np.ndarray, steps: int) -> Callable:
+        return lambda observations: self.actor(self.normalize(observations)).sample().numpy(force=True)
 
 
 def mlp(
@@ -513,18 +490,8 @@ class Gaussian(NamedTuple):
 class GaussianActor(nn.Module):
     """For Box actions. The network gives the mean. The noise is learned too, and is the same in every state."""
 
-    centre: Tensor
-    radius: Tensor
-    low: Tensor
-    high: Tensor
-
     def __init__(
-        self,
-        obs_dim: int,
-        space: gym.spaces.Box,
-        hidden_dim: int,
-        init_log_std: float | None,
-        init_gain: float = RELU_GAIN,
+        self, obs_dim: int, space: Any, hidden_dim: int, init_log_std: float | None, init_gain: float = RELU_GAIN
     ) -> None:
         super().__init__()
         self.space = space
@@ -537,9 +504,10 @@ class GaussianActor(nn.Module):
         bounded = (low > -1e18) & (high < 1e18)
         nearest = np.clip(0, low, high)
         low, high = np.where(bounded, low, nearest - 1), np.where(bounded, high, nearest + 1)
-        constants = {"centre": (high + low) / 2, "radius": (high - low) / 2, "low": space.low, "high": space.high}
-        for name, values in constants.items():
-            self.register_buffer(name, torch.tensor(values), persistent=False)  # these are the env's, so not saved
+        self.centre = nn.Buffer(torch.tensor((high + low) / 2), persistent=False)  # these are the env's, so not saved
+        self.radius = nn.Buffer(torch.tensor((high - low) / 2), persistent=False)
+        self.low = nn.Buffer(torch.tensor(space.low), persistent=False)
+        self.high = nn.Buffer(torch.tensor(space.high), persistent=False)
 
     def forward(self, observations: Tensor) -> Gaussian:
         return Gaussian(self.network(observations), self.log_std)
@@ -552,6 +520,9 @@ class GaussianActor(nn.Module):
     def to_env(self, actions: Tensor | np.ndarray) -> np.ndarray:
         """Actions in which -1 and 1 stand for the bounds, as the array that the env takes."""
         return self.in_env_units(torch.as_tensor(actions, device=self.low.device)).numpy(force=True)
+
+    def sampler(self, device: torch.device, steps: int, count: int) -> Callable:
+        return lambda inputs: self(torch.as_tensor(inputs, device=device)).sample().numpy(force=True)
 
 
 class Categorical(NamedTuple):
@@ -596,7 +567,7 @@ def choice_sizes(space: gym.Space) -> np.ndarray:
         return space.nvec.flatten()
     if isinstance(space, gym.spaces.MultiBinary):
         return np.full(math.prod(space.shape), 2)
-    raise unsupported_actions(space)
+    raise UsageError(f"No script takes the actions {space}: wrap the env to take discrete ones or a Box of floats")
 
 
 class CategoricalActor(nn.Module):
@@ -617,10 +588,8 @@ class CategoricalActor(nn.Module):
             logits = logits.masked_fill(observations[..., -sum(self.sizes) :] == 0, NEVER)
         if isinstance(self.space, gym.spaces.Discrete):
             return Categorical(logits.log_softmax(-1))
-        widest = max(self.sizes)
-        rows = [
-            nn.functional.pad(row, (0, widest - row.shape[-1]), value=NEVER) for row in logits.split(self.sizes, -1)
-        ]
+        widest, choices = max(self.sizes), logits.split(self.sizes, -1)
+        rows = [nn.functional.pad(row, (0, widest - row.shape[-1]), value=NEVER) for row in choices]
         return MultiCategorical(torch.stack(rows, -2).log_softmax(-1))
 
     def in_env_units(self, actions: Tensor) -> Tensor:
@@ -632,19 +601,18 @@ class CategoricalActor(nn.Module):
     def to_env(self, actions: Tensor | np.ndarray) -> np.ndarray:
         return self.in_env_units(torch.as_tensor(actions)).numpy(force=True).astype(self.space.dtype)
 
+    def sampler(self, device: torch.device, steps: int, count: int) -> Callable:
+        return lambda inputs: self(torch.as_tensor(inputs, device=device)).sample().numpy(force=True)
+
 
 class RunningMoments(nn.Module):
     """Mean and standard deviation of everything seen so far, held in buffers so that they are saved with the agent."""
 
-    count: Tensor
-    mean: Tensor
-    std: Tensor
-
     def __init__(self, *shape: int) -> None:
         super().__init__()
-        self.register_buffer("count", torch.tensor(0))
-        self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
-        self.register_buffer("std", torch.ones(shape, dtype=torch.float64))
+        self.count: Tensor = nn.Buffer(torch.tensor(0))
+        self.mean: Tensor = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
+        self.std: Tensor = nn.Buffer(torch.ones(shape, dtype=torch.float64))
 
     def update(self, values: np.ndarray) -> None:
         """Pooled variance = the weighted mean of the two variances + the variance between the two means."""
@@ -662,13 +630,14 @@ class RunningMoments(nn.Module):
             self.mean = self.mean.new_tensor(values.mean(0, dtype=np.float64))
 
 
-# ===================================================== Environment ====================================================
+# ==================================================== Environment =====================================================
 
 
-def make_env(args: Args, render_mode: str | None = None) -> gym.Env:
+def make_env(args: Settings, render_mode: str | None = None) -> gym.Env:
     """The env that trains and is evaluated. Add your own wrappers here."""
-    wrappers = [_load_function("--wrappers", name) for name in args.wrappers]  # first: an import may register the env
-    env = open_env(args, render_mode)  # gym.make
+    wrappers = [name if callable(name) else pkgutil.resolve_name(name) for name in args.wrappers]  # may register it
+    keywords = json.loads(args.env_kwargs) | ({"render_mode": render_mode} if render_mode else {})
+    env = gym.make(args.env_id, **keywords)
     if not time_limit(env):
         env = gym.wrappers.TimeLimit(env, DEFAULT_EPISODE_STEPS)
     for wrapper in wrappers:
@@ -676,224 +645,62 @@ def make_env(args: Args, render_mode: str | None = None) -> gym.Env:
     return env
 
 
-def make_envs(args: Args) -> gym.vector.VectorEnv:
-    """`num_envs` copies of that env side by side, each with its observations flattened to (obs_dim,)."""
-    return vectorize(args, lambda: FlatEnv(make_env(args), args.action_mask), allow_native=True)
-
-
-# ================================ Bookkeeping: no reinforcement learning below this line ==============================
-
-FORMAT_VERSION = 2
-CHECKPOINT_SECONDS = 5
-
-
-class UsageError(ValueError):
-    """The command cannot work as given. Raised before anything is written; exit status 2."""
-
-
-class RunError(RuntimeError):
-    """The run cannot go on. Its last checkpoint stands; exit status 1."""
-
-
-# ------------------------------------------------------- Checks -------------------------------------------------------
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def require(args: Args, valid: str, is_valid: Callable[[float], bool], names: str) -> None:
-    for name in names.split():
-        value = getattr(args, name)
-        if value is not None and not (abs(value) < math.inf and is_valid(value)):
-            raise UsageError(f"{flag(name)} is {value}, but must be a finite number {valid}")
-
-
-def check_common_settings(args: Args) -> None:
-    """Refuse what cannot work, and bring each setting into the one form in which it is saved."""
-    require(args, "at least 0", lambda x: x >= 0, "eval_every")
-    require(args, "at least 1", lambda x: x >= 1, "total_timesteps update_epochs num_minibatches")
-    require(args, "from 1 to 65,536", lambda x: 1 <= x <= 65_536, "num_envs eval_episodes")
-    require(args, "from 1 to 4,096", lambda x: 1 <= x <= 4096, "hidden_dim")
-    require(args, "from 0 to 4,294,967,295", lambda x: 0 <= x < 2**32, "seed")
-    require(args, "from 0 to 1", lambda x: 0 <= x <= 1, "gamma")
-    require(args, "from -10 to 10", lambda x: -10 <= x <= 10, "init_log_std")
-    require(args, "above 0", lambda x: x > 0, "learning_rate init_gain max_memory_gb")
-    args.total_timesteps = math.ceil(args.total_timesteps)  # floats only so that 1e6 parses
-    args.eval_every = math.ceil(args.eval_every)
-    if isinstance(args.env_kwargs, dict):
-        args.env_kwargs = json.dumps(args.env_kwargs, default=_plain)
-    for name in "wrappers", "log_info":
-        value = getattr(args, name)
-        setattr(args, name, tuple(value) if isinstance(value, list | tuple) else (value,))
-    for name in "run_dir", "resume", "evaluate", "init_from":
-        if getattr(args, name) == "":
-            raise UsageError(f"{flag(name)} is empty, but must be a path. Is a shell variable unset?")
-        if getattr(args, name):
-            setattr(args, name, os.path.expanduser(getattr(args, name)))
-    if not (isinstance(args.env_id, str) and re.fullmatch(r"(\w[\w.-]*:)?[^:]+", args.env_id)):
-        raise UsageError(f"--env-id is {args.env_id}, but must be Id or module:Id, as given to gym.register")
-    if args.resume and args.evaluate:
-        raise UsageError("--resume and --evaluate conflict: give one of them")
-    if args.cuda and not torch.cuda.is_available():
-        raise UsageError("--cuda was given, but torch finds no CUDA device")
-
-
-def check_finite(global_step: int, /, **values: Any) -> None:
-    for name, value in values.items():
-        if not np.isfinite(value).all():
-            raise RunError(f"NaN or infinite {name} at step {global_step}")
-
-
-def unsupported_actions(space: gym.Space) -> UsageError:
-    kinds = "Discrete, MultiDiscrete, MultiBinary or floating-point Box actions"
-    return UsageError(f"No script here handles the action space {space}: wrap the env so that it takes {kinds}")
-
-
-def _check_spaces(env: gym.Env, args: Args) -> None:
-    try:
-        gym.spaces.flatdim(env.observation_space)
-    except (ValueError, NotImplementedError):
-        advice = "drop that part with --wrappers, as minigrid.wrappers:ImgObsWrapper drops MiniGrid's text"
-        raise UsageError(f"the observation space {env.observation_space} has no fixed size: {advice}") from None
-    if args.action_mask and isinstance(env.action_space, gym.spaces.Box):
-        raise UsageError(f"--action-mask needs discrete actions, not {env.action_space}")
-
-
-def _memory_gb(env: gym.Env, args: Args, samples: int) -> float:
-    """About the most that training adds to the process. The factors are bytes per number, over all its copies."""
-    space = env.action_space
-    outputs = space.low.size if isinstance(space, gym.spaces.Box) else int(choice_sizes(space).sum())
-    inputs = gym.spaces.flatdim(env.observation_space) + outputs * args.action_mask
-    weights = args.hidden_dim * (inputs + args.hidden_dim + outputs)
-    return (samples * (48 * inputs + 20 * args.hidden_dim + 30 * outputs) + 96 * weights) / 1e9
-
-
-def _try_env(agent: Agent, env: gym.Env) -> None:
-    """A reset and a step or two, so that an env that cannot train is refused before anything is written."""
-    try:
-        list(islice(_play(agent, env, seed=0, deterministic=False), 2))
-    except Exception as error:
-        raised_in = traceback.extract_tb(error.__traceback__)[-1].filename
-        if isinstance(error, RunError) or raised_in.endswith("passive_env_checker.py"):
-            raise UsageError(str(error)) from None
-        raise  # the env's own bug keeps its traceback
-
-
-def make_agent(args: Args, num_steps: int | None = None, samples_per_step: int = 1) -> Agent:
-    """The agent that a run starts with, once the settings fit the env. `num_steps` defaults to a whole episode."""
-    torch.set_num_threads(1)  # more threads slow networks this small, and change the order of their sums
-    seed_global_generators(args.seed)
-    with closing(make_env(args)) as env:
-        _check_spaces(env, args)
-        rows = args.num_envs * (num_steps or time_limit(env) or DEFAULT_EPISODE_STEPS)
-        require(args, f"from 1 to {rows}, the samples in a rollout", lambda x: x <= rows, "num_minibatches")
-        if (needed := _memory_gb(env, args, rows * samples_per_step)) > args.max_memory_gb:
-            raise UsageError(
-                f"training on rollouts of {rows * samples_per_step:,} samples needs about {needed:,.1f} GB, past the"
-                f" limit of {args.max_memory_gb:g} GB: use fewer samples or smaller spaces, or raise --max-memory-gb"
-            )
-        agent = Agent(env, args)
-        with _evaluating(agent):
-            _try_env(agent, env)
-    if args.init_from and not args.resume:
-        _load_weights(agent, _read_any_checkpoint(args.init_from))
-    return agent.to("cuda" if args.cuda else "cpu")
-
-
-# ----------------------------------------------------- Randomness -----------------------------------------------------
-
-
-def _seeds(entropy: list[int], count: int, low: int, high: int) -> list[int]:
-    """Hashed, so that runs with neighbouring seeds share no env stream. All are below 2^31, and so fit a C int."""
-    return (low + np.random.SeedSequence(entropy, spawn_key=[low]).generate_state(count) % (high - low)).tolist()
-
-
-def training_seeds(seed: int, global_step: int, count: int) -> list[int]:
-    return _seeds([seed, global_step], count, 0, 2**30)
-
-
-def evaluation_seeds(seed: int, count: int) -> list[int]:
-    return _seeds([seed], count, 2**30, 3 * 2**29)
-
-
-def _selection_seeds(seed: int, count: int) -> list[int]:
-    """For choosing the best agent, which would flatter its score if it were scored on the same episodes."""
-    return _seeds([seed], count, 3 * 2**29, 2**31)
-
-
-def seed_global_generators(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-
-
-@contextmanager
-def _own_random_state() -> Iterator[None]:
-    """Leave Python's, NumPy's and torch's global generators as they were found."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-
-
-# -------------------------------------------------------- Envs --------------------------------------------------------
-
-
-def show_mujoco_warning(message: str) -> None:
-    if "settotalmass" not in message:  # a deprecation in Gymnasium's own model file, repeated for every copy
-        _say(f"MuJoCo: {message}", sys.stderr)
-
-
-def is_flat(space: gym.Space) -> bool:
-    return isinstance(space, gym.spaces.Box) and len(space.shape) == 1
+def make_training_env(args: Settings) -> gym.Env:
+    """One of the `num_envs` copies that a vector env steps side by side."""
+    return FlatEnv(make_env(args), args.action_mask)
 
 
 def time_limit(env: gym.Env) -> int | None:
     return env.spec.max_episode_steps if env.spec else None
 
 
-def _search_working_directory() -> None:
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
+def play(agent: Agent, env: gym.Env, seed: int, deterministic: bool = True) -> Iterator[tuple[float, dict]]:
+    """Yield each step's reward and info for one episode. Nothing is learned, and the normalisers stay as they are."""
+    seed_global_generators(seed)
+    observation, info = env.reset(seed=seed)  # an agent with state of its own should forget it here
+    terminated = truncated = False
+    while not (terminated or truncated):
+        action = agent.act(observation, deterministic, info.get("action_mask"))
+        observation, reward, terminated, truncated, info = env.step(action)
+        reward, terminated, truncated = _scalars(reward, terminated, truncated)
+        yield reward, info
 
 
-def _load_function(setting: str, name: str | Callable) -> Callable:
-    _search_working_directory()
-    try:
-        function = name if callable(name) else pkgutil.resolve_name(name)
-        if not callable(function):
-            raise ValueError("that is not a function")
-    except (ImportError, AttributeError, ValueError) as error:
-        raise UsageError(f"{setting} cannot load {name} as module:function or module:Class: {error}") from None
-    return function
+def reset_envs(envs: gym.vector.VectorEnv, seeds: list[int]) -> np.ndarray:
+    """Start every copy from its own seed. A NumPy-batched env has one generator for all, and takes one seed."""
+    separate = isinstance(envs.unwrapped, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv)
+    seed: Any = seeds if separate or hasattr(envs, "takes_seed_list") else seeds[0]
+    observations: np.ndarray = envs.reset(seed=seed)[0]
+    if not np.isfinite(observations).all():
+        raise RunError("NaN or infinite observation at step 0 of an episode, from the env's reset")
+    return observations
 
 
-def open_env(args: Args, render_mode: str | None = None) -> gym.Env:
-    """`gym.make`, with a plain message for a mistake in the command. A bug in the env keeps its traceback."""
-    try:
-        kwargs = {**json.loads(args.env_kwargs), **({"render_mode": render_mode} if render_mode else {})}
-    except (ValueError, TypeError):
-        raise UsageError(f'--env-kwargs must be a JSON object like {{"g": 9.8}}, not {args.env_kwargs}') from None
-    if not isinstance(steps := kwargs.get("max_episode_steps", 1), int) or steps < 1:
-        raise UsageError(f"max_episode_steps in --env-kwargs is {steps!r}, but must be a whole number, at least 1")
-    _search_working_directory()
-    mujoco.set_mju_user_warning(show_mujoco_warning)
-    try:
-        return gym.make(args.env_id, **kwargs)
-    except ModuleNotFoundError as error:
-        advice = "Install it with pip, or if it is your own, run from the folder that holds it"
-        raise UsageError(f"cannot make {args.env_id}: {error}. {advice}") from None
-    except gym.error.UnregisteredEnv as error:
-        advice = 'For your own class, add gym.register("Maze-v0", Maze) to its module, and give module:Maze-v0'
-        raise UsageError(f"cannot make {args.env_id}: {error}\n{advice}") from None
-    except (gym.error.Error, ImportError, TypeError) as error:
-        if isinstance(error, TypeError) and not any(f"keyword argument '{key}'" in str(error) for key in kwargs):
-            raise
-        raise UsageError(f"cannot make {args.env_id}: {error}") from None
+class FlatEnv(gym.Wrapper):
+    """Flat observations of any space, each followed by its action mask if `masked`."""
+
+    def __init__(self, env: gym.Env, masked: bool = False) -> None:
+        super().__init__(env)
+        self.space, self.masked = env.observation_space, masked
+        mask_dim = int(choice_sizes(env.action_space).sum()) if masked else 0
+        obs_dim = gym.spaces.flatdim(self.space) + mask_dim
+        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (obs_dim,), np.float64)
+
+    def _observe(self, observation: Any, info: dict, ended: bool) -> np.ndarray:
+        flat = _flatten(self.space, observation)
+        return np.append(flat, _flat_mask(self.action_space, info.get("action_mask"), ended)) if self.masked else flat
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
+        if seed is not None:  # for envs that draw from the global generators instead of from `self.np_random`
+            random.seed(seed)
+            np.random.seed(seed)
+        observation, info = self.env.reset(seed=seed, options=options)
+        return self._observe(observation, info, ended=False), info
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        reward, terminated, truncated = _scalars(reward, terminated, truncated)
+        return self._observe(observation, info, terminated or truncated), reward, terminated, truncated, info
 
 
 def _flatten(space: gym.Space, observation: Any) -> np.ndarray:
@@ -935,32 +742,364 @@ def _scalars(reward: Any, terminated: Any, truncated: Any) -> tuple[float, bool,
         raise RunError(f"the env gave the {found}. Each must be one number: combine them in a wrapper") from None
 
 
-class FlatEnv(gym.Wrapper):
-    """Flat observations of any space, each followed by its action mask if `masked`."""
+# -------------------------------------------------- Seeds and errors --------------------------------------------------
 
-    def __init__(self, env: gym.Env, masked: bool = False) -> None:
-        super().__init__(env)
-        self.space, self.masked = env.observation_space, masked
-        mask_dim = int(choice_sizes(env.action_space).sum()) if masked else 0
-        self.observation_space = gym.spaces.Box(
-            -np.inf, np.inf, (gym.spaces.flatdim(self.space) + mask_dim,), np.float64
-        )
 
-    def _observe(self, observation: Any, info: dict, ended: bool) -> np.ndarray:
-        flat = _flatten(self.space, observation)
-        return np.append(flat, _flat_mask(self.action_space, info.get("action_mask"), ended)) if self.masked else flat
+def _seeds(entropy: list[int], count: int, low: int, high: int) -> list[int]:
+    """Hashed, so that runs with neighbouring seeds share no env stream. All are below 2^31, and so fit a C int."""
+    return (low + np.random.SeedSequence(entropy, spawn_key=[low]).generate_state(count) % (high - low)).tolist()
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
-        if seed is not None:  # for envs that draw from the global generators instead of from `self.np_random`
-            random.seed(seed)
-            np.random.seed(seed)
-        observation, info = self.env.reset(seed=seed, options=options)
-        return self._observe(observation, info, ended=False), info
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
-        observation, reward, terminated, truncated, info = self.env.step(action)
-        reward, terminated, truncated = _scalars(reward, terminated, truncated)
-        return self._observe(observation, info, terminated or truncated), reward, terminated, truncated, info
+def training_seeds(seed: int, global_step: int, count: int) -> list[int]:
+    return _seeds([seed, global_step], count, 0, 2**30)
+
+
+def evaluation_seeds(seed: int, count: int) -> list[int]:
+    return _seeds([seed], count, 2**30, 3 * 2**29)
+
+
+def seed_global_generators(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+
+
+class UsageError(ValueError):
+    """The command cannot work as given. Raised before anything is written; exit status 2."""
+
+
+class RunError(RuntimeError):
+    """The run cannot go on. Its last checkpoint stands; exit status 1."""
+
+
+def check_finite(global_step: int, /, **values: Any) -> None:
+    for name, value in values.items():
+        if not np.isfinite(value).all():
+            raise RunError(f"NaN or infinite {name} at step {global_step}")
+
+
+# =========================== Part 2: running experiments. Nothing above uses anything below ===========================
+
+import io
+import multiprocessing
+import os
+import pickle
+import re
+import shlex
+import signal
+import statistics
+import sys
+import threading
+import time
+import traceback
+import uuid
+import zipfile
+from collections.abc import Iterable
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import MISSING, Field
+from importlib.metadata import version
+from itertools import islice
+from pathlib import Path
+from typing import Literal
+
+import filelock
+import mujoco
+import tyro
+from PIL import Image
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from tqdm import tqdm
+
+SCRIPT = "ppo_continuous"
+FORMAT_VERSION = 2
+CHECKPOINT_SECONDS = 5
+_RUN_FILES = "config.json", "checkpoint.pt", "summary.json", "metrics.jsonl"
+
+
+class _Named:
+    def __new__(cls, *_: Any, **keywords: Any) -> Any:
+        """Note the fields that a program names, even at their defaults, unless it names all, as `replace` does."""
+        args = super().__new__(cls)
+        vars(args)["named"] = set(keywords) if len(keywords) < len(fields(Args)) else set()
+        return args
+
+
+@dataclass
+class Args(Settings, _Named):
+    """Train a PPO agent."""
+
+    vectorization: Literal["auto", "sync", "async", "envpool"] = "auto"
+    """auto: an env's NumPy-batched form if usable, else sync; async: a process per env; envpool: C++ on all cores"""
+    cuda: bool = False
+    """put the networks on the GPU"""
+    exp_name: str = SCRIPT
+    """names the experiment in the run folder, reports and wandb"""
+    run_dir: str | None = None
+    """where to write the run; by default a new folder under runs/"""
+    resume: str | None = None
+    """continue the run in this folder with its saved settings; --total-timesteps may change its length"""
+    evaluate: str | None = None
+    """evaluate this run folder or .pt file, perhaps on another env, with no training"""
+    init_from: str | None = field(default=None, kw_only=True)
+    """start a new run from the agent in this run folder or .pt file, which any of the scripts may have trained"""
+    eval_every: float = field(default=0, kw_only=True)
+    """also evaluate after every so many steps, and keep the best agent as best.pt; 0 for never"""
+    eval_episodes: int = 20
+    """episodes in each evaluation"""
+    eval_deterministic: bool = True
+    """evaluate with the most likely action instead of a sampled one"""
+    log_info: tuple[str, ...] = field(default=(), kw_only=True)
+    """keys of the env's info, such as is_success, whose mean at the episodes' ends is logged"""
+    capture_video: bool = False
+    """save one evaluation episode as video.gif in the run folder"""
+    render: bool = False
+    """show one evaluation episode in a window"""
+    track: bool = False
+    """log to Weights & Biases"""
+    wandb_project_name: str = "single-file-rl"
+    """the wandb project for --track"""
+    wandb_entity: str | None = None
+    """the wandb team for --track; by default your own"""
+    max_memory_gb: float = field(default=2.0, kw_only=True, metadata={"if_absent": 1024.0})
+    """refuse a run whose rollouts and networks would need more memory than this"""
+
+    def __post_init__(self) -> None:
+        check_common_settings(self)
+
+
+def train(args: Args, callback: Callable[[dict[str, float]], bool | None] | None = None) -> "Summary":
+    """Train (or resume, or only evaluate) an agent. `callback` gets each metrics row, and ends the run with False."""
+    args = with_saved_settings(args)
+    with _own_random_state():
+        if args.evaluate:
+            return evaluate_saved(args, Path(args.evaluate))
+        agent = make_agent(args, args.num_steps)
+        optimizer = make_optimizer(agent, args)
+        with closing(make_envs(args)) as envs, Run(args, agent, optimizer, callback) as run:
+            for global_step, rollout, metrics in learn(envs, agent, optimizer, args, run.global_step, run.keep):
+                run.global_step = global_step
+                run.record(rollout, metrics)
+                if run.ended_early:
+                    break
+            envs.close()  # before the final evaluation, since some simulators allow only one open copy
+            return run.finish()
+
+
+# ------------------------------------------------------- Checks -------------------------------------------------------
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def require(args: Args, valid: str, is_valid: Callable[[float], bool], names: str) -> None:
+    for name in names.split():
+        value = getattr(args, name, None)  # no script has all of the flags
+        if value is not None and not (abs(value) < math.inf and is_valid(value)):
+            raise UsageError(f"{flag(name)} is {value}, but must be a finite number {valid}")
+
+
+def check_common_settings(args: Args) -> None:
+    """Refuse what cannot work, and bring each setting into the one form in which it is saved."""
+    require(args, "at least 0", lambda x: x >= 0, "eval_every ent_coef vf_coef kl_coef cg_damping")
+    require(args, "at least 1", lambda x: x >= 1, "total_timesteps update_epochs num_minibatches num_steps")
+    require(args, "at least 1", lambda x: x >= 1, "n_groups num_samples cg_iters cg_stride backtrack_iters")
+    require(args, "from 1 to 65,536", lambda x: 1 <= x <= 65_536, "num_envs eval_episodes")
+    require(args, "from 1 to 4,096", lambda x: 1 <= x <= 4096, "hidden_dim")
+    require(args, "from 0 to 4,294,967,295", lambda x: 0 <= x < 2**32, "seed")
+    require(args, "from 0 to 1", lambda x: 0 <= x <= 1, "gamma gae_lambda")
+    require(args, "from -10 to 10", lambda x: -10 <= x <= 10, "init_log_std")
+    require(args, "above 0", lambda x: x > 0, "learning_rate init_gain max_memory_gb max_grad_norm")
+    require(args, "above 0", lambda x: x > 0, "clip_coef clip_coef_high max_zscore target_kl")
+    require(args, "above 0 and below 1", lambda x: 0 < x < 1, "backtrack_coef")
+    args.total_timesteps = math.ceil(args.total_timesteps)  # floats only so that 1e6 parses
+    args.eval_every = math.ceil(args.eval_every)
+    if isinstance(args.env_kwargs, dict):
+        args.env_kwargs = json.dumps(args.env_kwargs, default=_plain)
+    for name in "wrappers", "log_info":
+        value = getattr(args, name)
+        setattr(args, name, tuple(value) if isinstance(value, list | tuple) else (value,))
+    for name in "run_dir", "resume", "evaluate", "init_from":
+        if getattr(args, name) == "":
+            raise UsageError(f"{flag(name)} is empty, but must be a path. Is a shell variable unset?")
+        if getattr(args, name):
+            setattr(args, name, os.path.expanduser(getattr(args, name)))
+    if not (isinstance(args.env_id, str) and re.fullmatch(r"(\w[\w.-]*:)?[^:]+", args.env_id)):
+        raise UsageError(f"--env-id is {args.env_id}, but must be Id or module:Id, as given to gym.register")
+    if args.resume and args.evaluate:
+        raise UsageError("--resume and --evaluate conflict: give one of them")
+    if args.cuda and not torch.cuda.is_available():
+        raise UsageError("--cuda was given, but torch finds no CUDA device")
+    _prepare_process()  # so that Part 1's `make_env` works with these settings
+
+
+def _checked_env(args: Args) -> gym.Env:
+    """`make_env`, refused with the reason if no agent can work in it."""
+    with _explaining_mistakes(args):
+        env = make_env(args)
+    try:
+        gym.spaces.flatdim(env.observation_space)
+    except (ValueError, NotImplementedError):
+        advice = "drop that part with --wrappers, as minigrid.wrappers:ImgObsWrapper drops MiniGrid's text"
+        raise UsageError(f"the observation space {env.observation_space} has no fixed size: {advice}") from None
+    if args.action_mask and isinstance(env.action_space, gym.spaces.Box):
+        raise UsageError(f"--action-mask needs discrete actions, not {env.action_space}")
+    return env
+
+
+def _memory_gb(env: gym.Env, args: Args, samples: int) -> float:
+    """About the most that training adds to the process. The factors are bytes per number, over all its copies."""
+    space = env.action_space
+    outputs = space.low.size if isinstance(space, gym.spaces.Box) else int(choice_sizes(space).sum())
+    inputs = gym.spaces.flatdim(env.observation_space) + outputs * args.action_mask
+    weights = args.hidden_dim * (inputs + args.hidden_dim + outputs)
+    return (samples * (48 * inputs + 20 * args.hidden_dim + 30 * outputs) + 96 * weights) / 1e9
+
+
+def _try_env(agent: Agent, env: gym.Env) -> None:
+    """A reset and a step or two, so that an env that cannot train is refused before anything is written."""
+    try:
+        list(islice(play(agent, env, seed=0, deterministic=False), 2))
+    except Exception as error:
+        raised_in = traceback.extract_tb(error.__traceback__)[-1].filename
+        if isinstance(error, RunError) or raised_in.endswith("passive_env_checker.py"):
+            raise UsageError(str(error)) from None
+        raise  # the env's own bug keeps its traceback
+
+
+def make_agent(args: Args, num_steps: int | None = None, samples_per_step: int = 1) -> Agent:
+    """The agent that a run starts with, once the settings fit the env. `num_steps` defaults to a whole episode."""
+    torch.set_num_threads(1)
+    seed_global_generators(args.seed)
+    with closing(_checked_env(args)) as env:
+        rows = args.num_envs * (num_steps or time_limit(env) or DEFAULT_EPISODE_STEPS)
+        require(args, f"from 1 to {rows}, the samples in a rollout", lambda x: x <= rows, "num_minibatches")
+        if (needed := _memory_gb(env, args, rows * samples_per_step)) > args.max_memory_gb:
+            raise UsageError(
+                f"training on rollouts of {rows * samples_per_step:,} samples needs about {needed:,.1f} GB, past the"
+                f" limit of {args.max_memory_gb:g} GB: use fewer samples or smaller spaces, or raise --max-memory-gb"
+            )
+        agent = Agent(env, args)
+        with _evaluating(agent):
+            _try_env(agent, env)
+    if args.init_from and not args.resume:
+        _load_weights(agent, _read_any_checkpoint(args.init_from))
+    return agent.to("cuda" if args.cuda else "cpu")
+
+
+@contextmanager
+def _own_random_state() -> Iterator[None]:
+    """Leave Python's, NumPy's and torch's global generators, and torch's thread count, as they were found."""
+    with ExitStack() as restore, torch.random.fork_rng(devices=[]):
+        restore.callback(random.setstate, random.getstate())
+        restore.callback(np.random.set_state, np.random.get_state())
+        restore.callback(torch.set_num_threads, torch.get_num_threads())
+        yield
+
+
+# -------------------------------------------------------- Envs --------------------------------------------------------
+
+
+def show_mujoco_warning(message: str) -> None:
+    if "settotalmass" not in message:  # a deprecation in Gymnasium's own model file, repeated for every copy
+        _say(f"MuJoCo: {message}", sys.stderr)
+
+
+def is_flat(space: gym.Space) -> bool:
+    return isinstance(space, gym.spaces.Box) and len(space.shape) == 1
+
+
+def _prepare_process() -> None:
+    mujoco.set_mju_user_warning(show_mujoco_warning)
+    if os.getcwd() not in sys.path:  # where a user's own modules are
+        sys.path.append(os.getcwd())
+
+
+def _check_function(setting: str, name: str | Callable) -> None:
+    try:
+        if not (callable(name) or callable(pkgutil.resolve_name(name))):
+            raise ValueError("that is not a function")
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UsageError(f"{setting} cannot load {name} as module:function or module:Class: {error}") from None
+
+
+@contextmanager
+def _explaining_mistakes(args: Args) -> Iterator[dict[str, Any]]:
+    """Around `gym.make`, whose keywords it yields: a mistake in the command gets a message, and a bug its traceback."""
+    _prepare_process()
+    for name in args.wrappers:
+        _check_function("--wrappers", name)
+    try:
+        keywords = {**json.loads(args.env_kwargs)}
+    except (ValueError, TypeError):
+        raise UsageError(f'--env-kwargs must be a JSON object like {{"g": 9.8}}, not {args.env_kwargs}') from None
+    if not isinstance(steps := keywords.get("max_episode_steps", 1), int) or steps < 1:
+        raise UsageError(f"max_episode_steps in --env-kwargs is {steps!r}, but must be a whole number, at least 1")
+    try:
+        yield keywords
+    except (gym.error.Error, ImportError, TypeError) as error:
+        advice = ""
+        if isinstance(error, ModuleNotFoundError):
+            advice = ". Install it with pip, or if it is your own, run from the folder that holds it"
+        elif isinstance(error, gym.error.UnregisteredEnv):
+            advice = '\nFor your own class, add gym.register("Maze-v0", Maze) to its module, and give module:Maze-v0'
+        elif isinstance(error, TypeError) and not any(f"keyword argument '{key}'" in str(error) for key in keywords):
+            raise
+        raise UsageError(f"cannot make {args.env_id}: {error}{advice}") from None
+
+
+def open_env(args: Args, render_mode: str | None = None) -> gym.Env:
+    """The env as it is registered, with none of what `make_env` adds."""
+    with _explaining_mistakes(args) as keywords:
+        return gym.make(args.env_id, **keywords | ({"render_mode": render_mode} if render_mode else {}))
+
+
+def make_envs(args: Args) -> gym.vector.VectorEnv:
+    return vectorize(args, lambda: make_training_env(args), allow_native=True)
+
+
+def vectorize(args: Args, make_one: Callable[[], gym.Env], allow_native: bool) -> gym.vector.VectorEnv:
+    """`num_envs` copies of the env. In every mode, the step after an episode's last one resets that copy."""
+
+    def is_as_registered() -> bool:
+        """A batched form may stand in only for an env that `make_env` has left as it found it."""
+        with closing(open_env(args)) as registered:
+            expected = _fingerprint(registered)
+        with closing(make_one()) as made:
+            return _fingerprint(made) == expected
+
+    if args.vectorization == "envpool" and not is_as_registered():
+        raise UsageError("EnvPool would ignore what `make_env` or --wrappers adds to the env: use --vectorization sync")
+    with closing(open_env(args)) as env:
+        if args.vectorization == "envpool":
+            return EnvPool(args, env)
+        if not time_limit(env):
+            advice = "change that with --env-kwargs '{\"max_episode_steps\": 5000}'"
+            _say(f"{args.env_id} has no time limit, so episodes are cut at {DEFAULT_EPISODE_STEPS} steps; {advice}")
+        spec = env.unwrapped.spec
+    if args.vectorization == "async":
+        trainer = os.getpid()
+        return _AsyncEnvs([lambda: _as_worker(make_one, trainer)] * args.num_envs)
+    # Only Gymnasium's own batched envs are sure to match their single form and to reset on the next step.
+    native = spec and str(spec.vector_entry_point).startswith("gymnasium.envs.classic_control")
+    if args.vectorization == "auto" and allow_native and native and args.env_kwargs == "{}" and is_as_registered():
+        return _Batched(gym.make_vec(args.env_id, args.num_envs, "vector_entry_point"))
+    return _SyncEnvs([make_one] * args.num_envs, copy=False)
+
+
+def _fingerprint(env: gym.Env) -> list[Any]:
+    """The class and attributes of a fresh env and of each wrapper on it, less the plumbing that this file adds."""
+    while type(env) is FlatEnv and not env.masked:
+        env = env.env
+    parts: list[Any] = [type(env)]
+    for name, value in vars(env).items():
+        if name == "env":
+            parts += _fingerprint(value)
+        elif name not in ("_cached_spec", "data", "mujoco_renderer"):  # a cache, and MuJoCo's working memory
+            try:
+                parts.append((name, pickle.dumps(value)))
+            except Exception:  # a handle to a simulator in C, or a closure
+                parts.append((name, type(value)))
+    return parts
 
 
 class _AnyInfo(gym.vector.VectorEnv):
@@ -1005,6 +1144,7 @@ class _AsyncEnvs(_AnyInfo, gym.vector.AsyncVectorEnv):
 
 def _as_worker(make_one: Callable[[], gym.Env], trainer: int) -> gym.Env:
     """A worker outlasts a signal to the whole job, so that the trainer can finish and save, but never the trainer."""
+    _prepare_process()
     parent = multiprocessing.parent_process()
     if parent and os.getpid() != trainer:
         for number in signal.SIGINT, signal.SIGTERM:
@@ -1018,8 +1158,19 @@ def _as_worker(make_one: Callable[[], gym.Env], trainer: int) -> gym.Env:
     return make_one()
 
 
-class EnvPool(gym.vector.VectorWrapper):
+class _Batched(gym.vector.VectorWrapper):
+    """One simulator for all copies, and so with no single envs to reach into."""
+
+    def call(self, *_: Any, **__: Any) -> None:
+        raise UsageError("set_attr, get_attr and call need separate envs, not a batched one: use --vectorization sync")
+
+    set_attr = get_attr = call
+
+
+class EnvPool(_Batched):
     """EnvPool takes seeds only when a pool is built, so a seeded reset builds a new one."""
+
+    takes_seed_list = True
 
     def __init__(self, args: Args, env: gym.Env) -> None:
         try:
@@ -1030,20 +1181,15 @@ class EnvPool(gym.vector.VectorWrapper):
             raise UsageError(f"EnvPool has no {args.env_id} with flat observations: use --vectorization sync")
         if json.loads(args.env_kwargs).keys() - {"max_episode_steps"}:
             raise UsageError("EnvPool's keywords differ from Gymnasium's: --env-kwargs may set only max_episode_steps")
-        limit = time_limit(env) or DEFAULT_EPISODE_STEPS
+        self.build = partial(envpool.make_gymnasium, args.env_id, max_episode_steps=time_limit(env))
         env.reset(seed=0)
-        pool = envpool.make_gymnasium(args.env_id, seed=0, num_envs=16, max_episode_steps=limit)
-        ours, theirs = _varying_inputs(gym.vector.SyncVectorEnv([lambda: env])), _varying_inputs(pool)
+        ours, theirs = map(_varying_inputs, [gym.vector.SyncVectorEnv([lambda: env]), self.build(num_envs=16, seed=0)])
         if ours.shape != theirs.shape or (ours & ~theirs).mean() > 0.05:
-            raise UsageError(
-                f"EnvPool's {args.env_id} does not observe what Gymnasium's does: use --vectorization sync"
-            )
-        settings = {"num_envs": args.num_envs, "max_episode_steps": limit}
-        self.build = lambda seed: envpool.make_gymnasium(args.env_id, seed=seed, **settings)
-        super().__init__(self.build(0))
+            raise UsageError(f"EnvPool's {args.env_id} does not observe what Gymnasium's does: use another mode")
+        super().__init__(self.build(num_envs=args.num_envs))
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict]:
-        self.env = self.build(seed)
+        self.env = self.build(num_envs=self.num_envs, seed=seed)
         return self.env.reset()
 
 
@@ -1053,60 +1199,6 @@ def _varying_inputs(envs: gym.vector.VectorEnv) -> np.ndarray:
     actions.seed(0)
     envs.reset()
     return np.ptp([envs.step(actions.sample())[0] for _ in range(100)], (0, 1)) > 0
-
-
-def _fingerprint(env: gym.Env) -> list[Any]:
-    """The class and attributes of a fresh env and of each wrapper on it, less the plumbing that this file adds."""
-    while type(env) is FlatEnv and not env.masked:
-        env = env.env
-    parts: list[Any] = [type(env)]
-    for name, value in vars(env).items():
-        if name == "env":
-            parts += _fingerprint(value)
-        elif name not in ("_cached_spec", "data", "mujoco_renderer"):  # a cache, and MuJoCo's working memory
-            try:
-                parts.append((name, pickle.dumps(value)))
-            except Exception:  # a handle to a simulator in C, or a closure
-                parts.append((name, type(value)))
-    return parts
-
-
-def vectorize(args: Args, make_one: Callable[[], gym.Env], allow_native: bool) -> gym.vector.VectorEnv:
-    """`num_envs` copies of the env. In every mode, the step after an episode's last one resets that copy."""
-
-    def is_as_registered() -> bool:
-        """A batched form may stand in only for an env that `make_env` has left as it found it."""
-        with closing(open_env(args)) as registered:
-            expected = _fingerprint(registered)
-        with closing(make_one()) as made:
-            return _fingerprint(made) == expected
-
-    if args.vectorization == "envpool" and not is_as_registered():
-        raise UsageError("EnvPool would ignore what `make_env` or --wrappers adds to the env: use --vectorization sync")
-    with closing(open_env(args)) as env:
-        if args.vectorization == "envpool":
-            return EnvPool(args, env)
-        if not time_limit(env):
-            advice = "change that with --env-kwargs '{\"max_episode_steps\": 5000}'"
-            _say(f"{args.env_id} has no time limit, so episodes are cut at {DEFAULT_EPISODE_STEPS} steps; {advice}")
-        spec = env.unwrapped.spec
-    if args.vectorization == "async":
-        trainer = os.getpid()
-        return _AsyncEnvs([lambda: _as_worker(make_one, trainer)] * args.num_envs)
-    # Only Gymnasium's own batched envs are sure to match their single form and to reset on the next step.
-    native = spec and str(spec.vector_entry_point).startswith("gymnasium.envs.classic_control")
-    if args.vectorization == "auto" and allow_native and native and args.env_kwargs == "{}" and is_as_registered():
-        return gym.make_vec(args.env_id, args.num_envs, "vector_entry_point")
-    return _SyncEnvs([make_one] * args.num_envs, copy=False)
-
-
-def reset_envs(envs: gym.vector.VectorEnv, seeds: list[int]) -> np.ndarray:
-    """Start every copy from its own seed. A NumPy-batched env has one generator for all, and takes one seed."""
-    seed: Any = seeds if isinstance(envs, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv | EnvPool) else seeds[0]
-    observations: np.ndarray = envs.reset(seed=seed)[0]
-    if not np.isfinite(observations).all():
-        raise RunError("NaN or infinite observation at step 0 of an episode, from the env's reset")
-    return observations
 
 
 # ----------------------------------------------------- Saved runs -----------------------------------------------------
@@ -1169,23 +1261,36 @@ def _plain(value: Any) -> Any:
     return str(value)
 
 
+def _as_json(value: Any) -> Any:
+    return json.loads(json.dumps(value, default=_plain))
+
+
 def plain_settings(args: Args) -> dict[str, Any]:
     """The settings as JSON values, even if a Python caller gave paths, NumPy numbers or functions."""
-    return json.loads(json.dumps({each.name: getattr(args, each.name) for each in fields(args)}, default=_plain))
+    return _as_json({each.name: getattr(args, each.name) for each in fields(args)})
+
+
+def _default(each: Field) -> Any:
+    return each.default if each.default_factory is MISSING else each.default_factory()
 
 
 def _fill_settings(saved: dict[str, Any]) -> dict[str, Any]:
     """A setting that a saved run lacks takes the value it was trained with: the default, or else `if_absent`."""
-    implied = {each.name: each.metadata.get("if_absent", each.default) for each in fields(Args)}
-    return json.loads(json.dumps(implied, default=_plain)) | saved
+    implied = {each.name: each.metadata.get("if_absent", _default(each)) for each in fields(Args)}
+    return _as_json(implied) | saved
 
 
 def _saved_args(saved: dict[str, Any]) -> Args:
-    if unknown := saved.keys() - {each.name for each in fields(Args)}:
-        raise UsageError(
-            f"the saved run has {flag(min(unknown))}, which {SCRIPT}.py lacks: use the script that wrote it"
-        )
-    return Args(**_fill_settings(saved | {"run_dir": None, "resume": None, "evaluate": None, "cuda": False}))
+    kinds = {each.name: str(each.type) for each in fields(Args)}
+    settings = _fill_settings(saved | {"run_dir": None, "resume": None, "evaluate": None, "cuda": False})
+    for name, value in sorted(settings.items()):
+        if name not in kinds:
+            raise UsageError(f"the saved run has {flag(name)}, which {SCRIPT}.py lacks: use the script that wrote it")
+        if isinstance(value, list) and "tuple" in kinds[name]:  # JSON has no tuples and no paths
+            settings[name] = tuple(value)
+        if isinstance(value, str) and "Path" in kinds[name]:
+            settings[name] = Path(value)
+    return Args(**settings)
 
 
 def load_args(config: str | Path) -> Args:
@@ -1200,47 +1305,43 @@ def with_saved_settings(args: Args) -> Args:
     if not (source := args.resume or args.evaluate or args.init_from):
         return args
     free = {"resume", "evaluate", "cuda", "eval_episodes", "eval_deterministic", "log_info", "capture_video", "render"}
-    env_settings = {"env_id", "env_kwargs", "wrappers"}
-    if args.resume:
-        if os.path.isfile(source) and Path(source).name != "checkpoint.pt":
-            raise UsageError(f"--resume takes a run's folder or checkpoint.pt. To train from {source}, use --init-from")
-        checkpoint = read_checkpoint(source)
-        saved = plain_settings(_saved_args(checkpoint["settings"]))
-        free |= {"eval_every", "max_memory_gb", "track", "wandb_project_name", "wandb_entity"}
-        if args.total_timesteps >= checkpoint["global_step"]:
-            free.add("total_timesteps")
-    elif args.evaluate:
-        saved = plain_settings(_saved_args(read_checkpoint(source)["settings"]))
-        saved |= {"capture_video": False, "render": False, "track": False}
-        free |= env_settings | {"seed"}
-    else:
-        inherited = env_settings | {"hidden_dim", "init_log_std", "norm_obs", "action_mask"}
-        checkpoint = _read_any_checkpoint(source)
-        if hasattr(args, "critic_norm") and checkpoint["script"] != "grpo_cartpole":  # both have a critic
-            inherited.add("critic_norm")
-        settings = _fill_settings(checkpoint["settings"])
-        saved = {name: settings[name] for name in inherited}
-        free |= env_settings
-
-    asked = plain_settings(args)
     if args.resume or args.evaluate:
+        checkpoint = read_checkpoint(source)
+        saved = vars(_saved_args(checkpoint["settings"]))
         saved["run_dir"] = os.path.dirname(source) or "." if os.path.isfile(source) else source
         if args.run_dir and Path(args.run_dir).resolve() == Path(saved["run_dir"]).resolve():
             free.add("run_dir")
-    typed = getattr(args, "typed_flags", ())  # from Python, only a value that is not the default counts as given
-    given = [each.name for each in fields(args) if each.name in typed or getattr(args, each.name) != each.default]
-    for name in given:
-        if name in saved and name not in free and asked[name] != saved[name]:
-            found = (
-                f"taken {checkpoint['global_step']} steps" if args.resume and name == "total_timesteps" else saved[name]
-            )
-            raise UsageError(f"{flag(name)} {asked[name]} conflicts with the saved run, which has {found}")
-    return replace(args, **saved | {name: getattr(args, name) for name in given})
+    else:
+        checkpoint = _read_any_checkpoint(source)
+        inherited = {"env_id", "env_kwargs", "wrappers", "hidden_dim", "init_log_std", "norm_obs", "action_mask"}
+        if checkpoint["script"] != "grpo_cartpole":  # it has a critic
+            inherited.add("critic_norm")
+        saved = {name: value for name, value in _fill_settings(checkpoint["settings"]).items() if name in inherited}
+    if args.resume:
+        if os.path.isfile(source) and Path(source).name != "checkpoint.pt":
+            raise UsageError(f"--resume takes a run's folder or checkpoint.pt. To train from {source}, use --init-from")
+        free |= {"total_timesteps", "eval_every", "max_memory_gb", "track", "wandb_project_name", "wandb_entity"}
+    else:
+        free |= {"env_id", "env_kwargs", "wrappers"}
+    if args.evaluate:
+        saved |= {"capture_video": False, "render": False, "track": False}
+        free.add("seed")
+
+    typed, settled = vars(args).get("typed_flags", vars(args)["named"] & free), {}
+    for each in fields(args):
+        name, value = each.name, getattr(args, each.name)
+        given = name in typed or value != _default(each)
+        settled[name] = value if given else saved.get(name, value)
+        if name in saved.keys() - free and _as_json(settled[name]) != _as_json(saved[name]):
+            raise UsageError(f"{flag(name)} {value} conflicts with the saved run, which has {saved[name]}")
+    if args.resume and settled["total_timesteps"] < min(saved["total_timesteps"], checkpoint["global_step"]):
+        taken = f"which has taken {checkpoint['global_step']} steps"
+        raise UsageError(f"--total-timesteps {args.total_timesteps} conflicts with the saved run, {taken}")
+    return replace(args, **settled)
 
 
 def _saved_agent(args: Args, source: str | Path) -> Agent:
-    with _own_random_state(), closing(make_env(args)) as env:
-        _check_spaces(env, args)
+    with _own_random_state(), closing(_checked_env(args)) as env:
         agent = Agent(env, args)
     _load_weights(agent, read_checkpoint(source))
     return agent.eval()
@@ -1267,29 +1368,12 @@ def _evaluating(agent: Agent) -> Iterator[None]:
         agent.train(was_training)
 
 
-def _play(agent: Agent, env: gym.Env, seed: int, deterministic: bool) -> Iterator[tuple[float, dict]]:
-    """Yield each step's reward and info for one episode. Nothing is learned, and the normalisers stay as they are."""
-    seed_global_generators(seed)
-    observation, info = env.reset(seed=seed)
-    terminated = truncated = False
-    while not (terminated or truncated):
-        action = agent.act(observation, deterministic, info.get("action_mask"))
-        observation, reward, terminated, truncated, info = env.step(action)
-        reward, terminated, truncated = _scalars(reward, terminated, truncated)
-        yield reward, info
-
-
-def play_episode(agent: Agent, env: gym.Env, seed: int, deterministic: bool) -> Iterator[float]:
-    return (reward for reward, _ in _play(agent, env, seed, deterministic))
-
-
 def _play_episodes(agent: Agent, args: Args, seeds: list[int]) -> tuple[list[float], list[dict]]:
     """Each episode's return and last info, in the env that `make_env` returns."""
-    returns: list[float] = []
-    last_infos = []
+    returns, last_infos = [], []
     with _evaluating(agent), closing(make_env(args)) as env:
         for seed in seeds:
-            rewards, infos = zip(*_play(agent, env, seed, args.eval_deterministic), strict=True)
+            rewards, infos = zip(*play(agent, env, seed, args.eval_deterministic), strict=True)
             returns.append(sum(rewards))
             last_infos.append(dict(infos[-1]))
     if not np.isfinite(returns).all():
@@ -1325,16 +1409,18 @@ class Summary(dict[str, float]):
 
 
 def _summarise(agent: Agent, args: Args, folder: Path | None) -> Summary:
-    """Evaluate, and add the settings and every episode's return to the folder's evaluations.jsonl."""
+    """Evaluate, print the score, and add the settings and every episode's return to the folder's evaluations.jsonl."""
     returns, last_infos = _play_episodes(agent, args, evaluation_seeds(args.seed, args.eval_episodes))
-    means = _info_means(last_infos, args.log_info, set()) | {"return": statistics.fmean(returns)}
-    summary = Summary({f"eval_{key}_mean": mean for key, mean in means.items()})
-    summary["eval_return_std"] = statistics.pstdev(returns)
+    summary = Summary(eval_return_mean=statistics.fmean(returns), eval_return_std=statistics.pstdev(returns))
+    for key, mean in _info_means(last_infos, args.log_info, set()).items():
+        summary.setdefault(f"eval_{key}_mean", mean)
+        _say(f"Evaluation: mean {key} {_digits(mean)}")
+    spread = _digits(summary["eval_return_std"])
+    _say(f"Evaluation: mean return {_digits(summary['eval_return_mean'])} ± {spread} over {len(returns)} episodes")
     if folder:
         summary.run_dir = folder
-        entry = {"settings": plain_settings(args), **summary, "returns": returns}
         with suppress(OSError), open(folder / "evaluations.jsonl", "a") as file:  # the folder may be read-only
-            file.write(json.dumps(entry) + "\n")
+            file.write(json.dumps({"settings": plain_settings(args), **summary, "returns": returns}) + "\n")
     return summary
 
 
@@ -1353,14 +1439,6 @@ def _say(text: str, stream: Any = None) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
-def _say_score(summary: dict[str, float], args: Args) -> None:
-    for key in args.log_info:
-        if f"eval_{key}_mean" in summary:
-            _say(f"Evaluation: mean {key} {_digits(summary[f'eval_{key}_mean'])}")
-    mean, std = _digits(summary["eval_return_mean"]), _digits(summary["eval_return_std"])
-    _say(f"Evaluation: mean return {mean} ± {std} over {args.eval_episodes} episodes")
-
-
 def show(agent: Agent, args: Args, video: Path) -> None:
     """--capture-video and --render. The agent and its score are safe by now, so a failure only warns."""
     seed = evaluation_seeds(args.seed, 1)[0]
@@ -1371,13 +1449,13 @@ def show(agent: Agent, args: Args, video: Path) -> None:
                 if view and view.camera_id == -1:  # the default camera stands still, and a walker soon leaves it
                     view.camera_id = mujoco.mj_name2id(view.model, mujoco.mjtObj.mjOBJ_CAMERA, "track")
                 fps = env.metadata.get("render_fps", 30)
-                stride, steps = max(1, round(fps / 25)), play_episode(agent, env, seed, args.eval_deterministic)
+                stride, steps = max(1, round(fps / 25)), play(agent, env, seed, args.eval_deterministic)
                 frames = [Image.fromarray(np.asarray(env.render())).reduce(2) for _ in islice(steps, 0, None, stride)]
             frames[0].save(video, save_all=True, append_images=frames[1:], duration=1000 * stride / fps, loop=0)
             _say(f"Video: {video}", sys.stderr)
         if args.render:
             with _evaluating(agent), closing(make_env(args, "human")) as env:
-                sum(play_episode(agent, env, seed, args.eval_deterministic))
+                list(play(agent, env, seed, args.eval_deterministic))
     except Exception as error:
         _say(f"Could not render: {error!r}. With no screen, MuJoCo needs MUJOCO_GL=egl or osmesa", sys.stderr)
 
@@ -1388,46 +1466,45 @@ def evaluate_saved(args: Args, run_dir: Path) -> Summary:
     agent = _saved_agent(args, run_dir).to("cuda" if args.cuda else "cpu")
     _say(f"Run folder: {folder}")
     summary = _summarise(agent, args, folder)
-    _say_score(summary, args)
     show(agent, args, folder / "video.gif")
     return summary
 
 
-# ------------------------------------------------------- The run ------------------------------------------------------
+# ------------------------------------------------------ The run -------------------------------------------------------
 
 
 class Run(ExitStack):
-    """The run folder, the progress bar, wandb and stopping on a signal, for the length of a `with` block.
-
-    Anything in `also_saved`, such as `scheduler=scheduler`, has its `state_dict` saved and resumed with the agent's.
-    """
+    """The run folder, the progress bar, wandb and stopping on a signal, for the length of a `with` block."""
 
     def __init__(
         self, args: Args, agent: Agent, optimizer: Any, callback: Callable | None = None, **also_saved: Any
     ) -> None:
         super().__init__()
         self.args, self.agent, self.optimizer, self.on_row = args, agent, optimizer, callback
-        self.parts = {"optimizer": optimizer} | also_saved
         name = re.sub(r"[^\w.-]", "-", f"{args.env_id[:80]}__{args.exp_name[:30]}__{args.seed}")
         self.folder = Path(args.run_dir or f"runs/{name}__{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}")
         self.global_step, self.seconds, self.best_return = 0, 0.0, -math.inf
+        self.parts: dict[str, Any] = {}
+        self.resumed: dict[str, Any] = {}  # the checkpoint that --resume read
         self.saved_step: int | None = None
         self.wandb: Any = None
         self.wandb_id: str | None = None
         self.stop_signal, self.finishing, self.ended_early = 0, False, False
         self.reported_keys: set[str] = set()
         try:
-            self._open()
+            self._open(also_saved)
         except BaseException:
             self.close()
             raise
 
-    def _open(self) -> None:
+    def _open(self, also_saved: dict[str, Any]) -> None:
         self._lock_folder()
         if self.args.resume:
             self._restore()
-        elif self._holds_a_run():
+        elif any(path.exists() and path.stat().st_size for path in map(self.folder.joinpath, _RUN_FILES)):
             raise UsageError(f"--run-dir {self.folder} already holds a run: --resume it, or choose another folder")
+        self.keep(optimizer=self.optimizer, **also_saved)
+        self.enter_context(register_optimizer_step_post_hook(self._check_kept))
         versions = {package: version(package) for package in ("torch", "gymnasium", "mujoco", "numpy")}
         self.config = plain_settings(self.args) | {"script": SCRIPT, "versions": versions}
         if self.args.track:
@@ -1466,20 +1543,23 @@ class Run(ExitStack):
                     for path in created:
                         path.rmdir()
 
-    def _holds_a_run(self) -> bool:
-        files = (self.folder / name for name in ("config.json", "checkpoint.pt", "summary.json", "metrics.jsonl"))
-        return any(path.exists() and path.stat().st_size for path in files)
-
     def _restore(self) -> None:
-        saved = read_checkpoint(self.folder)
+        self.resumed = saved = read_checkpoint(self.folder)
         _load_weights(self.agent, saved)
-        for name, part in self.parts.items():
-            if name in saved:
-                part.load_state_dict(saved[name])
         torch.set_rng_state(saved["random_state"])  # the envs' seeds follow from the run's seed and step
         self.global_step, self.seconds, self.wandb_id = saved["global_step"], saved["train_seconds"], saved["wandb_id"]
         if (self.folder / "best.pt").exists():
             self.best_return = read_checkpoint(self.folder / "best.pt")["best_return"]
+
+    def keep(self, **parts: Any) -> None:
+        """Save each one's `state_dict` with the agent's from now on. In a resumed run, load it first."""
+        self.parts |= parts
+        for name in parts.keys() & self.resumed.keys():
+            parts[name].load_state_dict(self.resumed[name])
+
+    def _check_kept(self, optimizer: Any, *_: Any) -> None:
+        if optimizer not in self.parts.values():
+            gym.logger.warn("--resume would reset an optimiser: in `learn`, hand it and its network to `keep`")
 
     def _cut_metrics(self) -> None:
         """Keep the whole rows up to the checkpoint's step. Later ones will come again."""
@@ -1552,7 +1632,8 @@ class Run(ExitStack):
             raise RunError(f"cannot write {self.folder / name}: {error.strerror}") from None
 
     def _checkpoint(self) -> bytes:
-        state = {"format_version": FORMAT_VERSION, "script": SCRIPT, "settings": plain_settings(self.args)}
+        state = self.resumed | {"format_version": FORMAT_VERSION, "script": SCRIPT}  # a part may not be kept yet
+        state |= {"settings": plain_settings(self.args)}
         state |= {"agent": self.agent.state_dict(), "choices": getattr(self.agent.actor, "sizes", None)}
         state |= {name: part.state_dict() for name, part in self.parts.items()}
         state |= {"global_step": self.global_step, "train_seconds": self.seconds, "best_return": self.best_return}
@@ -1577,7 +1658,10 @@ class Run(ExitStack):
     def _close_iteration(self, episodes: list[tuple[float, int]], metrics: dict[str, Any]) -> None:
         args, self.seconds = self.args, time.monotonic() - self.started
         row = {"global_step": self.global_step, "charts/SPS": self.global_step / self.seconds}
-        row |= {name: value.item() if hasattr(value, "item") else value for name, value in metrics.items()}
+        for name, value in metrics.items():
+            if math.prod(np.shape(value)) != 1:
+                raise RunError(f"the metric {name} has the shape {np.shape(value)}: log one number, such as its mean")
+            row[name] = value.item() if hasattr(value, "item") else value
         row["charts/learning_rate"] = float(self.optimizer.param_groups[0]["lr"])
         if episodes:
             row["charts/episodic_return"], row["charts/episodic_length"] = np.mean(episodes, 0).tolist()
@@ -1609,7 +1693,8 @@ class Run(ExitStack):
     def _keep_if_best(self) -> dict[str, float]:
         """--eval-every: the metrics of one evaluation, whose time is not training time."""
         started, args = time.monotonic(), self.args
-        returns, last_infos = _play_episodes(self.agent, args, _selection_seeds(args.seed, args.eval_episodes))
+        seeds = _seeds([args.seed], args.eval_episodes, 3 * 2**29, 2**31)  # the final score's would flatter the best
+        returns, last_infos = _play_episodes(self.agent, args, seeds)
         mean = statistics.fmean(returns)
         if mean >= self.best_return:
             self.best_return = mean
@@ -1625,23 +1710,15 @@ class Run(ExitStack):
         if self.stop_signal:
             self.stop()
         self.bar.close()
-        summary = _summarise(self.agent, self.args, self.folder)
+        summary, video = _summarise(self.agent, self.args, self.folder), self.folder / "video.gif"
+        row = {f"eval/{name[5:-5]}": mean for name, mean in summary.items() if name.endswith("_mean")}
+        row |= {"eval/episodic_return": row.pop("eval/return"), "global_step": self.global_step}
         summary |= {"global_step": self.global_step, "train_seconds": self.seconds}
         self.write("summary.json", json.dumps(summary, indent=2).encode())
-        _say_score(summary, self.args)
-        video = self.folder / "video.gif"
         show(self.agent, self.args, video)
-        if self.wandb:
-            import wandb
-
-            row = {
-                f"eval/{key}": summary[f"eval_{key}_mean"]
-                for key in self.args.log_info
-                if f"eval_{key}_mean" in summary
-            }
-            row |= {"global_step": self.global_step, "eval/episodic_return": summary["eval_return_mean"]}
-            media = {"video": wandb.Video(str(video), format="gif")} if video.exists() else {}
-            self._tell_wandb(lambda: self.wandb.log(row | media))
+        if self.wandb and video.exists():
+            row["video"] = sys.modules["wandb"].Video(str(video), format="gif")
+        self._tell_wandb(lambda: self.wandb.log(row))
         return summary
 
     def log(self, steps: int, episodes: list[tuple[float, int]], metrics: dict[str, float]) -> None:
@@ -1687,7 +1764,7 @@ def main() -> None:
         sys.exit(130)
 
 
-# ================ Earlier names: nothing above uses these, only programs written against earlier releases =============
+# --------------------------- Names that only programs written against earlier releases use ----------------------------
 
 ArrayFunction = Callable[[np.ndarray], np.ndarray]
 MAX_ROLLOUT_NUMBERS = 2**28
@@ -1720,26 +1797,16 @@ def check_sampler(agent: Agent, inputs: np.ndarray) -> None:
 
 
 def score(agent: Agent, args: Args) -> dict[str, float]:
-    summary = _summarise(agent, args, folder=None)
-    _say_score(summary, args)
-    return summary
+    return _summarise(agent, args, folder=None)
 
 
-def _add_earlier_methods(agent: Any, actors: list[Any], rollout: Any) -> None:
-    agent.normalizer = lambda self: lambda x: as_array(self.normalize(x))
-    agent.sampler = lambda self, observations, steps: lambda x: as_array(self.actor(self.normalize(x)).sample())
-    for actor in actors:
-        actor.sampler = lambda self, device, steps, count: (
-            lambda x: as_array(self(torch.as_tensor(x, device=device)).sample())
-        )
-    # A rollout unpacks like the named tuple that it was, which had no `infos`.
-    rollout._fields = tuple(each.name for each in fields(rollout) if each.name != "infos")
-    rollout._asdict = lambda self: {name: getattr(self, name) for name in self._fields}
-    rollout._replace = replace
-    rollout.__getitem__ = lambda self, index: tuple(self._asdict().values())[index]
+def play_episode(agent: Agent, env: gym.Env, seed: int, deterministic: bool) -> Iterator[float]:
+    return (reward for reward, _ in play(agent, env, seed, deterministic))
 
 
-_add_earlier_methods(Agent, [GaussianActor, CategoricalActor], Rollout)
+def unsupported_actions(space: gym.Space) -> UsageError:
+    return UsageError(f"No script here handles the action space {space}")
+
 
 if __name__ == "__main__" and "__file__" in globals():  # pasted into a notebook cell, it only defines things
     main()

@@ -193,7 +193,7 @@ def table_row(name: str, pairs: list[list[Result]]) -> str:
     ratios = [first[key] / second[key] for first, second in pairs]
     rates = both(key, lambda x: f"{x:,.0f}" if key == "steps/s" else f"{1 / x:.2f} s" if x else "never")
     # A peer that was stopped had not arrived, so its ratio is only a lower bound.
-    marks = ["over " if second.get("stopped") else "" for _, second in pairs]
+    marks = ["over " if second.get("stopped") and first[key] else "" for first, second in pairs]
     median = statistics.median(ratios)
     bound = "over " if any(mark and ratio <= median for mark, ratio in zip(marks, ratios, strict=True)) else ""
     each = ", ".join(f"{mark}{ratio:.2f}" for mark, ratio in zip(marks, ratios, strict=True))

@@ -5,7 +5,7 @@ import pytest
 pytest.register_assert_rewrite("helpers")
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", SDL_VIDEODRIVER="dummy", SDL_AUDIODRIVER="dummy")
 
-from helpers import SCRIPTS  # noqa: E402
+from helpers import SCRIPTS, name_of  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -13,9 +13,13 @@ def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.fixture(params=SCRIPTS, ids=lambda script: script.SCRIPT)
-def script(request):
-    return request.param
+def pytest_generate_tests(metafunc):
+    """Shared behaviour runs on GRPO and PPO. The other two hold the same text, and are left to the slow tests."""
+    named = [mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")]
+    if "script" in metafunc.fixturenames and not any("script" in names for names in named):
+        quick = SCRIPTS if metafunc.definition.get_closest_marker("every_script") else SCRIPTS[:2]
+        cases = [pytest.param(script, marks=() if script in quick else pytest.mark.slow) for script in SCRIPTS]
+        metafunc.parametrize("script", cases, ids=name_of)
 
 
 @pytest.fixture

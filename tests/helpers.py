@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
+from dataclasses import fields
 from pathlib import Path
 
 import torch
@@ -89,15 +90,19 @@ def commands(text):
     return [shlex.split(part, comments=True) for line in lines for part in line.split("&&") if part.strip()]
 
 
-def edited(script, *replacements):
-    """A copy of the script, imported, in which each (old, new) text is replaced."""
-    source = Path(script.__file__).read_text()
+def part_1(script):
+    return re.split(r"(?m)^# =+ Part 2", Path(script.__file__).read_text())[0]
+
+
+def edited(script, *replacements, cut=False):
+    """A copy of the script or of its Part 1, imported, in which each (old, new) text is replaced."""
+    source, name = (part_1(script), "edited_cut") if cut else (Path(script.__file__).read_text(), "edited")
     for old, new in replacements:
         assert source.count(old) == 1, old
         source = source.replace(old, new)
-    Path("edited.py").write_text(source)
-    spec = importlib.util.spec_from_file_location("edited", "edited.py")
-    module = sys.modules["edited"] = importlib.util.module_from_spec(spec)
+    Path(f"{name}.py").write_text(source)
+    spec = importlib.util.spec_from_file_location(name, f"{name}.py")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
 
@@ -120,6 +125,13 @@ def checkpoint(folder="run"):
 def same_agent(first, second):
     first, second = checkpoint(first)["agent"], checkpoint(second)["agent"]
     return all(torch.equal(first[name], second[name]) for name in first)
+
+
+def assert_the_cut_learns_the_same(cut, folder="run"):
+    """Given the settings of the whole file's run in that folder."""
+    saved = checkpoint(folder)
+    settings = cut.Settings(**{field.name: saved["settings"][field.name] for field in fields(cut.Settings)})
+    torch.testing.assert_close(cut.train_plainly(settings).state_dict(), saved["agent"], atol=0, rtol=0)
 
 
 def contents(folder="run"):

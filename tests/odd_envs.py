@@ -164,6 +164,10 @@ def negated(env):
     return gym.wrappers.TransformReward(env, lambda reward: -reward)
 
 
+def unpaid(env):
+    return gym.wrappers.TransformReward(env, lambda reward: 0.0)
+
+
 def plus_one(env):
     return gym.wrappers.TransformReward(env, lambda reward: reward + 1)
 

@@ -12,10 +12,10 @@ from helpers import SCRIPTS, grpo, hybrid, ppo, trpo
 
 # A name that several scripts define must be identical in all of them, except that each group here has its own form.
 APART = {
-    "SCRIPT Args train": [(grpo,), (ppo,), (trpo,), (hybrid,)],
-    "Args.__post_init__": [(grpo,), (ppo,), (trpo,), (hybrid,)],
-    "Agent Agent.__init__": [(grpo,), (ppo, hybrid), (trpo,)],
-    "Rollout Batch make_batch make_envs collect_rollouts": [(grpo,), (ppo, trpo), (hybrid,)],
+    "SCRIPT Settings Args learn": [(grpo,), (ppo,), (trpo,), (hybrid,)],
+    "Agent Agent.__init__ make_optimizer": [(grpo,), (ppo, hybrid), (trpo,)],
+    "Rollout Batch make_batch collect_rollouts make_training_env": [(grpo,), (ppo, trpo), (hybrid,)],
+    "Args.__post_init__ train make_envs": [(grpo,), (ppo, trpo), (hybrid,)],
     "Rollout.ended _fingerprint update clipped_policy_loss ratio_metrics": [(grpo,), (ppo, trpo, hybrid)],
 }
 GROUPS = {name: groups for names, groups in APART.items() for name in names.split()}
@@ -43,6 +43,9 @@ def definitions(script):
 DEFINED = {script: definitions(script) for script in SCRIPTS}
 
 
+pytestmark = pytest.mark.every_script
+
+
 def test_shared_code_is_identical():
     diff = []
     for name in sorted({name for names in DEFINED.values() for name in names}):
@@ -63,9 +66,9 @@ def test_every_script_has_all_of_the_shared_sections(script):
 
 def test_the_algorithm_comes_first_and_uses_no_earlier_name(script):
     source = Path(script.__file__).read_text()
-    order = "Settings Training Experience Advantages Update Networks Environment Bookkeeping Earlier"
+    order = "Settings Training Experience Advantages Update Networks Environment Part"
     assert re.findall(r"^# =+ (\w+)", source, re.MULTILINE) == order.split()
-    current, earlier = source.split("= Earlier names")
+    current, earlier = source.split("- Names that only programs written against earlier releases use")
     retired = set(re.findall(r"^(?:def |class )?(\w+)(?:\(| =)", earlier, re.MULTILINE))
     assert "in_numpy" in retired
     assert not retired & {node.id for node in ast.walk(ast.parse(current)) if isinstance(node, ast.Name)}

@@ -4,6 +4,7 @@ import math
 import signal
 import sys
 import types
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +12,13 @@ import pytest
 import torch
 from helpers import (
     ROOT,
+    assert_the_cut_learns_the_same,
     blocks,
     brief,
     checkpoint,
     edited,
     edited_mlp,
+    flags,
     grpo,
     hybrid,
     name_of,
@@ -33,13 +36,26 @@ from torch.testing import assert_close
 
 CARTPOLE = {"env_id": "CartPole-v1", "env_kwargs": "{}"}
 WRAP = "        env = wrapper(env)\n"
-RECORD = "                run.record(rollout, metrics)"
+YIELD = "        yield global_step, rollout, metrics\n"
+PAGE = (ROOT / "docs/changing-a-script.md").read_text()
 
 
-def recipe(script, heading):
-    section = (ROOT / "docs/changing-a-script.md").read_text().split(f"## {heading}\n")[1]
-    hunks = [hunk.splitlines(keepends=True) for hunk in blocks(section, "diff")[0].split("@@\n")]
-    return edited(script, *(["".join(line[1:] for line in hunk if line[0] != sign) for sign in "+-"] for hunk in hunks))
+def recipe(script, heading, cut=False):
+    hunks = [
+        hunk.splitlines(keepends=True) for hunk in blocks(PAGE.split(f"## {heading}\n")[1], "diff")[0].split("@@\n")
+    ]
+    changes = (["".join(line[1:] for line in hunk if line[0] != sign) for sign in "+-"] for hunk in hunks)
+    return edited(script, *changes, cut=cut)
+
+
+@pytest.mark.parametrize("heading", [part.split("\n")[0] for part in PAGE.split("\n## ") if "```diff" in part])
+def test_a_recipe_means_the_same_in_the_cut_as_in_the_whole(heading):
+    script = grpo if "GRPO" in heading else ppo
+    task = "Acrobot-v1" if "softmax" in heading else "HalfCheetah-v5" if "Log" in heading else "Pendulum-v1"
+    settings = {"env_id": task, "env_kwargs": '{"max_episode_steps": 9}'}
+    settings |= {"advantage": "sign"} if script is grpo else {}
+    train(recipe(script, heading), **settings)
+    assert_the_cut_learns_the_same(recipe(script, heading, cut=True))
 
 
 def first_rollout(script, agent, args):
@@ -68,7 +84,7 @@ def test_a_reward_wrapper_trains_where_a_batched_env_would_have(script):
 def test_a_batched_env_stands_in_only_for_an_unchanged_one(env_id, line, cli):
     copy, settings = edited(ppo, (WRAP, f"{WRAP}    {line}\n")), {"env_id": env_id, "env_kwargs": "{}"}
     assert isinstance(copy.make_envs(copy.Args(**settings)), copy.gym.vector.SyncVectorEnv)
-    assert type(ppo.make_envs(ppo.Args(**CARTPOLE))).__name__ == "CartPoleVectorEnv"
+    assert type(ppo.make_envs(ppo.Args(**CARTPOLE)).unwrapped).__name__ == "CartPoleVectorEnv"
     refused(cli, copy, settings | {"vectorization": "envpool"}, "EnvPool would ignore what `make_env`")
 
 
@@ -117,21 +133,17 @@ def test_a_bounded_policy_spans_the_bounds_and_is_never_clipped(script, heading)
 def test_a_cosine_schedule():
     copy = recipe(ppo, "Schedule the learning rate")
     train(copy, **toy(ppo, length=100), total_timesteps=160, learning_rate=0.01)
-    expected = [0.005 * (1 + math.cos(math.pi * iteration / 5)) for iteration in range(5)]
+    expected = [0.005 * (1 + math.cos(math.pi * iteration / 5)) for iteration in range(1, 6)]
     assert [row["charts/learning_rate"] for row in rows()] == pytest.approx(expected)
-    assert checkpoint()["scheduler"]["last_epoch"] == 4
+    assert checkpoint()["scheduler"]["last_epoch"] == 5
+    copy.train(copy.Args(resume="run", total_timesteps=190))
+    assert checkpoint()["scheduler"]["last_epoch"] == 6
 
 
 def test_a_scheduler_is_left_alone_without_annealing(script):
-    built = "fused=True)\n        with"
-    copy = edited(
-        script,
-        (
-            built,
-            built.replace("with", "scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 9)\n        with"),
-        ),
-        (RECORD, "                scheduler.step()\n" + RECORD),
-    )
+    loop = "    while global_step < args.total_timesteps:\n"
+    built = "    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 9)\n"
+    copy = edited(script, (loop, built + loop), (YIELD, "        scheduler.step()\n" + YIELD))
     train(copy, anneal_lr=False, learning_rate=0.01)
     assert rows()[2]["charts/learning_rate"] == pytest.approx(0.005 * (1 + math.cos(math.pi / 3)))
 
@@ -168,7 +180,7 @@ def test_other_layers(script, monkeypatch):
 
 def test_logging_numpy_and_tensor_scalars(script):
     values = "np.float32(0.5), torch.tensor(2.0, requires_grad=True) * 2, np.int64(3), torch.ones(1)"
-    train(edited(script, (RECORD, f"                metrics |= zip('abcd', [{values}])\n{RECORD}")))
+    train(edited(script, (YIELD, f"        metrics |= zip('abcd', [{values}])\n{YIELD}")))
     assert [rows()[0][name] for name in "abcd"] == [0.5, 4, 3, 1]
 
 
@@ -188,6 +200,78 @@ def test_a_new_advantage_keeps_the_shared_starts():
     assert [starts.index(start) for start in starts] == [0, 0, 2, 2, 4, 4]
     assert set(copy.make_batch(agent, rollout, args).advantages.tolist()) - {0} == {-1, 1}
     assert train(copy, **brief(grpo), advantage="sign")["eval_return_mean"] == 4
+
+
+def test_curiosity_teaches_where_nothing_pays_and_survives_a_resume():
+    copy, seen = recipe(ppo, "Add a curiosity bonus"), []
+    scale = copy.normalize_rewards
+    copy.normalize_rewards = lambda *given: seen.append(scale(*given)) or seen[-1]
+    with warnings.catch_warnings(action="error"):
+        train(copy, wrappers="odd_envs:unpaid", update_epochs=1)
+    assert all(0.1 < rewards.max() < 10 and rewards[rewards > 0].std() > 0.01 for rewards in seen)
+    before = checkpoint()
+    copy.train(copy.Args(resume="run"))
+    assert_close(checkpoint()["predictor"], before["predictor"], atol=0, rtol=0)
+    copy.train(copy.Args(resume="run", total_timesteps=150))
+    assert checkpoint()["predictor_optimizer"]["state"][0]["step"] == len(rows()) > 4
+
+
+def test_an_optimiser_that_a_resume_would_reset_is_named():
+    other = "        torch.optim.SGD(nn.Linear(1, 1).parameters()).step()\n"
+    with pytest.warns(UserWarning, match="--resume would reset an optimiser.*keep"):
+        train(edited(ppo, (YIELD, other + YIELD)))
+
+
+def test_settings_with_a_factory_a_tuple_or_a_path_come_back_as_they_were(script, cli):
+    added = """    seed: int = 1
+    sizes: list[int] = field(default_factory=lambda: [1, 2])
+    pair: tuple[int, int] = (3, 4)
+    table: Path = Path("a/b")
+"""
+    copy = edited(script, ("    seed: int = 1\n", added), ("import json\n", "import json\nfrom pathlib import Path\n"))
+    train(copy, sizes=[5], pair=(6, 7))
+    for args in copy.load_args("run"), copy.with_saved_settings(copy.Args(resume="run")):
+        assert (args.sizes, args.pair, args.table) == ([5], (6, 7), Path("a/b"))
+    assert cli(copy, "--resume", "run", "--total-timesteps", 150)[0] == cli(copy, "--evaluate", "run")[0] == 0
+    assert copy.load_agent("run").observation_moments.count > 0
+
+
+@pytest.mark.parametrize("cut", [False, True])
+@pytest.mark.parametrize("name", ["normalizer", "act"])
+def test_a_layer_that_a_method_would_hide_is_refused(name, cut):
+    line = "        self.return_moments = RunningMoments()\n"
+    copy = edited(ppo, (line, f"{line}        self.{name} = nn.LayerNorm(2)\n"), cut=cut)
+    with pytest.raises(TypeError, match=f"Agent.{name} would hide your layer"):
+        copy.train_plainly(copy.Settings(**CARTPOLE))
+
+
+def test_a_new_field_of_the_batch_is_refreshed_with_the_advantages():
+    field, built = "    returns: Tensor  # (B,), the critic's targets\n", "tensor(values), tensor(returns)"
+    copy = edited(ppo, (field, field + "    second: Tensor\n"), (built, built + ", tensor(2 * returns)"))
+    minibatches, seen = copy.minibatches, []
+    copy.minibatches = lambda batch, count: seen.append(batch) or minibatches(batch, count)
+    train(copy, total_timesteps=1)
+    assert not torch.equal(seen[0].second, seen[-1].second)
+    assert_close(seen[-1].second, 2 * seen[-1].returns)
+
+
+def test_a_curriculum_works_in_sync_mode_and_says_so_otherwise(cli):
+    copy = edited(grpo, (YIELD, '        envs.set_attr("force_mag", 1000.0)\n' + YIELD))
+    refused(cli, copy, CARTPOLE, "set_attr", "--vectorization sync")
+    train(copy, **CARTPOLE, vectorization="sync", total_timesteps=300)
+    assert rows()[-1]["charts/episodic_length"] < 5 < rows()[0]["charts/episodic_length"]
+
+
+def test_an_array_among_the_metrics_is_named(cli):
+    copy = edited(ppo, (YIELD, '        metrics["charts/sigma"] = torch.ones(3, requires_grad=True)\n' + YIELD))
+    status, _, error = cli(copy, *flags(tiny(ppo)))
+    assert (status, "charts/sigma has the shape" in error) == (1, True)
+
+
+def test_a_vector_env_that_resets_on_the_same_step_is_refused():
+    copy = edited(ppo, ("* settings.num_envs)", '* settings.num_envs, autoreset_mode="SameStep")'), cut=True)
+    with pytest.raises(copy.UsageError, match=r"SAME_STEP.*must reset on the next step"):
+        copy.train_plainly(copy.Settings(**CARTPOLE))
 
 
 def test_pasted_into_a_notebook_cell_and_interrupted(script, monkeypatch, capsys):

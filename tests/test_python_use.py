@@ -32,6 +32,15 @@ def test_the_callers_generators_are_left_as_they_were(script):
     assert draws() == expected
 
 
+def test_the_callers_thread_count_is_left_as_it_was():
+    torch.set_num_threads(3)
+    train(ppo)
+    ppo.train(ppo.Args(evaluate="run"))
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    assert threads == 3
+
+
 def test_the_callback_gets_every_row_and_false_ends_the_run_cleanly(script):
     seen = []
     train_to_the_end = script.train(script.Args(**tiny(script, run_dir=None)), callback=seen.append)

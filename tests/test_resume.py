@@ -39,6 +39,13 @@ def test_resuming_a_finished_run_trains_no_further(script):
     assert train(script) == script.train(script.Args(resume=Path("run")))
 
 
+def test_from_python_a_length_that_equals_the_default_counts_as_given(script):
+    train(script)
+    args = script.Args(resume="run", total_timesteps=script.Args.total_timesteps)
+    assert script.train(args, callback=lambda row: False)["global_step"] > 100
+    assert checkpoint()["settings"]["total_timesteps"] == script.Args.total_timesteps
+
+
 def test_conflicts_are_named_and_overwrite_nothing(script, cli):
     train(script, seed=5)
     before = contents()
