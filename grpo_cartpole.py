@@ -25,6 +25,7 @@ Until Networks, know that `agent.normalize` standardises observations, and that 
 policy, which has sample(), log_prob(actions) and entropy(). Part 2 adds run folders, resuming and wandb to `learn`.
 """
 
+import ast
 import copy
 import json
 import math
@@ -126,8 +127,8 @@ def learn(
         global_step += int(rollout.real.sum())
         batch = make_batch(agent, rollout, args)
         reference_log_probs = action_log_probs(reference, rollout) if args.kl_coef else None
-        metrics = update(agent, optimizer, batch, args, reference_log_probs)
-        metrics["charts/tied_groups"] = tied_share(rollout.rewards.sum(0), peer_groups(args))
+        metrics = update(agent, optimizer, batch, args, reference_log_probs, step_weights(rollout.real, args.loss_mean))
+        metrics["charts/tied_groups"] = tied_share(rounded(rollout.rewards.sum(0), rollout.rewards), peer_groups(args))
 
         # The normaliser moves last, so that the update saw the same inputs as the policy that acted.
         agent.observation_moments.update(rollout.observations[rollout.real])
@@ -150,10 +151,11 @@ def train_plainly(settings: Settings) -> "Agent":
         check_finite(global_step, **metrics)
         if rollout.episodes:
             episode_return, length = np.mean(rollout.episodes, 0)
-            print(f"step {global_step:>9,}  return {episode_return:9.2f}  length {length:6.1f}")
+            entropy = metrics["losses/entropy"]
+            print(f"step {global_step:>9,}  return {episode_return:9.2f}  length {length:6.1f}  entropy {entropy:.3f}")
     envs.close()
 
-    agent.eval()
+    agent.eval()  # `play` takes the likeliest actions, where training samples them
     returns = [sum(reward for reward, _ in play(agent, env, seed)) for seed in evaluation_seeds(settings.seed, 20)]
     print(f"Evaluation: mean return {np.mean(returns):.2f} ± {np.std(returns):.2f} over {len(returns)} episodes")
     env.close()
@@ -219,7 +221,7 @@ def collect_rollout(envs: gym.vector.VectorEnv, agent: "Agent", args: Settings, 
         groups = peer_groups(args)
         observation = reset_envs(envs, [seeds[group] for group in groups])
         if (observation != observation[np.searchsorted(groups, groups)]).any():
-            raise RunError("a group needs one seed to give one start: have reset(seed=...) draw from self.np_random")
+            raise RunError("one seed must give one start: use self.np_random, and no wrapper like NormalizeObservation")
     else:
         observation = reset_envs(envs, seeds)
     agent.observation_moments.centre_on_first(observation)  # a new run has no statistics yet
@@ -263,6 +265,12 @@ def returns_to_go(rewards: np.ndarray, gamma: float) -> np.ndarray:
     return to_go
 
 
+def rounded(sums: np.ndarray, rewards: np.ndarray) -> np.ndarray:
+    """Sums of rewards to ten digits, so that those which differ only by the order of their terms tie."""
+    unit = 1e-10 * np.abs(rewards).sum(0).max() or 1
+    return np.round(sums / unit) * unit
+
+
 def rank_weights(returns: np.ndarray, n_groups: int) -> np.ndarray:
     """g / G for each episode, where g counts its group from 1 at the worst. Ties all take their middle rank."""
     ordered = np.sort(returns)
@@ -274,7 +282,7 @@ def rank_advantages(
     rewards: np.ndarray, real: np.ndarray, n_groups: int, gamma: float, baseline: bool, divide: bool = True
 ) -> np.ndarray:
     """A_t = weight * (R_t - mean of R_t over all N episodes), divided by its spread over the real steps. (T, N)."""
-    returns = rewards.sum(0)
+    returns = rounded(rewards.sum(0), rewards)
     if returns.min() == returns.max():
         return np.zeros_like(rewards)  # no episode is better than another
     to_go = returns_to_go(rewards, gamma)
@@ -287,7 +295,7 @@ def rank_advantages(
 
 def zscore_advantages(rewards: np.ndarray, real: np.ndarray, groups: np.ndarray, divide: bool = True) -> np.ndarray:
     """A = (return - group mean) / group standard deviation, at every step of an episode. (T, N)."""
-    returns, scores = rewards.sum(0), np.zeros(len(groups))
+    returns, scores = rounded(rewards.sum(0), rewards), np.zeros(len(groups))
     for group in np.unique(groups):
         peers = returns[groups == group]
         if peers.min() < peers.max():  # a group that ties keeps 0
@@ -299,7 +307,7 @@ def stepwise_advantages(
     rewards: np.ndarray, real: np.ndarray, groups: np.ndarray, gamma: float, limit: float, divide: bool = True
 ) -> np.ndarray:
     """A_t = clip((R_t - mean) / standard deviation, -limit, limit), over the group's episodes still running. (T, N)."""
-    to_go = np.ma.array(returns_to_go(rewards, gamma), mask=~real)
+    to_go = np.ma.array(rounded(returns_to_go(rewards, gamma), rewards), mask=~real)
     advantages = np.zeros_like(rewards)
     for group in np.unique(groups):
         peers = to_go[:, groups == group]
@@ -313,6 +321,12 @@ def stepwise_advantages(
 def tied_share(returns: np.ndarray, groups: np.ndarray) -> float:
     """The share of groups whose returns are all the same, so that no episode stands out."""
     return float(np.mean([np.ptp(returns[groups == group]) == 0 for group in np.unique(groups)]))
+
+
+def step_weights(real: np.ndarray, loss_mean: str) -> np.ndarray:
+    """(B,). Under "episode", these turn the loss's mean over steps into a mean of the episodes' means."""
+    lengths = real.sum(0)[real.nonzero()[1]]
+    return real.sum(0).mean() / lengths if loss_mean == "episode" else np.ones(len(lengths))
 
 
 class Batch(NamedTuple):
@@ -339,12 +353,9 @@ def make_batch(agent: "Agent", rollout: Rollout, args: Settings) -> Batch:
         advantages = zscore_advantages(rewards, real, groups, args.norm_adv)
     elif args.advantage == "stepwise":
         advantages = stepwise_advantages(rewards, real, groups, args.gamma, args.max_zscore, args.norm_adv)
-    if args.loss_mean == "episode":  # these weights turn the loss's mean over steps into a mean of the episodes' means
-        lengths = real.sum(0)
-        advantages = advantages * lengths.mean() / lengths
     observations = agent.normalize(rollout.observations[real])
-    log_probs = action_log_probs(agent, rollout)
-    return Batch(observations, rollout.actions[real], log_probs, observations.new_tensor(advantages[real]))
+    log_probs, weighted = action_log_probs(agent, rollout), advantages[real] * step_weights(real, args.loss_mean)
+    return Batch(observations, rollout.actions[real], log_probs, observations.new_tensor(weighted))
 
 
 # ======================================================== Update ======================================================
@@ -356,10 +367,10 @@ def clipped_policy_loss(ratio: Tensor, advantages: Tensor, clip_coef: float, hig
     return -torch.min(ratio * advantages, clipped * advantages).mean()
 
 
-def reference_kl(log_probs: Tensor, reference_log_probs: Tensor) -> Tensor:
+def reference_kl(log_probs: Tensor, reference_log_probs: Tensor, weights: Tensor | float = 1) -> Tensor:
     """mean(q - 1 - log q) with q = reference / policy: an estimate of KL(policy || reference) that is never below 0."""
     log_ratio = reference_log_probs - log_probs
-    return (log_ratio.expm1() - log_ratio).mean()
+    return (weights * (log_ratio.expm1() - log_ratio)).mean()
 
 
 def ratio_metrics(log_ratio: Tensor, clip_coef: float, high: float | None = None) -> dict[str, float]:
@@ -378,9 +389,11 @@ def update(
     batch: Batch,
     args: Settings,
     reference_log_probs: Tensor | None = None,
+    weights: np.ndarray | None = None,
 ) -> dict[str, float]:
-    """Train the actor on one batch. Returns the metrics to log."""
+    """Train the actor on one batch. `weights` are for the KL: the advantages hold them already. Returns the metrics."""
     size, metrics = len(batch.actions), {}
+    kl_weights = batch.advantages.new_tensor(np.ones(size) if weights is None else weights)
     for _ in range(args.update_epochs):
         log_ratios = []
         for rows in torch.randperm(size).to(agent.device).tensor_split(min(args.num_minibatches, size)):
@@ -392,7 +405,7 @@ def update(
             entropy = policy.entropy()
             loss = policy_loss - args.ent_coef * entropy
             if reference_log_probs is not None:
-                kl = reference_kl(log_probs, reference_log_probs[rows])
+                kl = reference_kl(log_probs, reference_log_probs[rows], kl_weights[rows])
                 loss = loss + args.kl_coef * kl
                 metrics["losses/reference_kl"] = kl.item()
 
@@ -429,9 +442,8 @@ class Agent(nn.Module):
 
     def normalize(self, observations: np.ndarray | Tensor) -> Tensor:
         """From flat observations (..., obs_dim) to the networks' inputs. The clip keeps a rare outlier harmless."""
-        mean, std = self.observation_moments.mean, self.observation_moments.std
-        raw = torch.as_tensor(observations, dtype=mean.dtype, device=mean.device)
-        inputs = ((raw - mean) / std).clamp(-10, 10) if self.norm_obs else raw
+        raw, moments = torch.as_tensor(observations, dtype=torch.float64, device=self.device), self.observation_moments
+        inputs = ((raw - moments.mean) / moments.std * moments.varies()).clamp(-10, 10) if self.norm_obs else raw
         if self.mask_dim:  # a mask stays 0 and 1
             inputs = torch.cat([inputs[..., : -self.mask_dim], raw[..., -self.mask_dim :]], -1)
         return inputs.float()
@@ -446,6 +458,8 @@ class Agent(nn.Module):
         flat = _flatten(self.observation_space, observation)
         if self.mask_dim:
             flat = np.append(flat, _flat_mask(self.actor.space, action_mask))
+        elif action_mask is not None:
+            gym.logger.warn("the mask is ignored, since this agent was trained without --action-mask")
         policy = self.actor(self.normalize(flat[None]))
         action = self.actor.to_env(policy.mode() if deterministic else policy.sample())
         return action[0, ...] if isinstance(self.actor.space, gym.spaces.Box) else action[0]  # a Box takes only arrays
@@ -645,6 +659,10 @@ class RunningMoments(nn.Module):
         # A constant must not be divided by 0. The floor is relative to the mean, so that units do not matter.
         self.std = pooled.sqrt().maximum(1e-10 * self.mean.abs() + 1e-30)
 
+    def varies(self) -> Tensor:
+        """False for an input that has stayed at that floor. It says nothing, and its rounding must not be magnified."""
+        return self.std > 2e-10 * self.mean.abs() + 2e-30
+
     def centre_on_first(self, values: np.ndarray) -> None:
         """Until there are statistics, a rough mean keeps observations far from 0 from saturating the network."""
         if self.count == 0:
@@ -657,13 +675,11 @@ class RunningMoments(nn.Module):
 def make_env(args: Settings, render_mode: str | None = None) -> gym.Env:
     """The env that trains and is evaluated. Add your own wrappers here."""
     wrappers = [name if callable(name) else pkgutil.resolve_name(name) for name in args.wrappers]  # may register it
-    keywords = json.loads(args.env_kwargs) | ({"render_mode": render_mode} if render_mode else {})
+    keywords: Any = env_keywords(args.env_kwargs) | ({"render_mode": render_mode} if render_mode else {})
     env = gym.make(args.env_id, **keywords)
-    if not time_limit(env):
-        env = gym.wrappers.TimeLimit(env, DEFAULT_EPISODE_STEPS)
     for wrapper in wrappers:
         env = wrapper(env)
-    return env
+    return env if time_limit(env) else FallbackLimit(env, DEFAULT_EPISODE_STEPS)  # last, to count the agent's steps
 
 
 def make_training_env(args: Settings) -> gym.Env:
@@ -671,8 +687,32 @@ def make_training_env(args: Settings) -> gym.Env:
     return OneEpisode(FlatEnv(make_env(args), args.action_mask))
 
 
+def env_keywords(text: str) -> dict[str, Any]:
+    try:
+        return json.loads(text)
+    except ValueError:  # a Python dict, which can hold tuples
+        return ast.literal_eval(text)
+
+
 def time_limit(env: gym.Env) -> int | None:
     return env.spec.max_episode_steps if env.spec else None
+
+
+class FallbackLimit(gym.wrappers.TimeLimit):
+    """A time limit that speaks up when it cuts an episode that the env would have gone on with."""
+
+    _elapsed_steps: Any
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        self._elapsed_steps += 1
+        if self._elapsed_steps >= self._max_episode_steps and not (terminated or truncated):
+            advice = """Set a limit of your own with --env-kwargs '{"max_episode_steps": 5000}'"""
+            gym.logger.warn(
+                f"the env has no time limit, so an episode was cut at {self._elapsed_steps} steps. {advice}"
+            )
+            truncated = True
+        return observation, reward, terminated, truncated, info
 
 
 def play(agent: Agent, env: gym.Env, seed: int, deterministic: bool = True) -> Iterator[tuple[float, dict]]:
@@ -681,7 +721,7 @@ def play(agent: Agent, env: gym.Env, seed: int, deterministic: bool = True) -> I
     observation, info = env.reset(seed=seed)  # an agent with state of its own should forget it here
     terminated = truncated = False
     while not (terminated or truncated):
-        action = agent.act(observation, deterministic, info.get("action_mask"))
+        action = agent.act(observation, deterministic, info.get("action_mask") if agent.mask_dim else None)
         observation, reward, terminated, truncated, info = env.step(action)
         reward, terminated, truncated = _scalars(reward, terminated, truncated)
         yield reward, info
@@ -708,7 +748,7 @@ class FlatEnv(gym.Wrapper):
         self.observation_space = gym.spaces.Box(-np.inf, np.inf, (obs_dim,), np.float64)
 
     def _observe(self, observation: Any, info: dict, ended: bool) -> np.ndarray:
-        flat = _flatten(self.space, observation)
+        flat = _flatten(self.space, observation, used=not ended)
         return np.append(flat, _flat_mask(self.action_space, info.get("action_mask"), ended)) if self.masked else flat
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
@@ -724,15 +764,18 @@ class FlatEnv(gym.Wrapper):
         return self._observe(observation, info, terminated or truncated), reward, terminated, truncated, info
 
 
-def _flatten(space: gym.Space, observation: Any) -> np.ndarray:
+def _flatten(space: gym.Space, observation: Any, used: bool = True) -> np.ndarray:
     """`gym.spaces.flatten`, except that a Box's values are not cast to its type, which could round them away."""
     try:
         if isinstance(space, gym.spaces.Box):
             return np.asarray(observation, np.float64).reshape(space.low.size)
         if isinstance(space, gym.spaces.Dict):
-            return np.concatenate([_flatten(part, observation[key]) for key, part in space.items()])
+            return np.concatenate([_flatten(part, observation[key], used) for key, part in space.items()])
         if isinstance(space, gym.spaces.Tuple):
-            return np.concatenate([_flatten(*pair) for pair in zip(space, observation, strict=True)])
+            return np.concatenate([_flatten(*pair, used) for pair in zip(space, observation, strict=True)])
+        one_hot = isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete)
+        if used and one_hot and np.reshape(observation, space.shape or ()).astype(space.dtype) not in space:
+            gym.logger.warn(f"the env observed {observation}, outside {space}: widen that space", category=Misread)
         return np.asarray(gym.spaces.flatten(space, observation), np.float64).reshape(gym.spaces.flatdim(space))
     except (ValueError, TypeError, LookupError):
         found = f"an array of shape {observation.shape}" if isinstance(observation, np.ndarray) else repr(observation)
@@ -793,6 +836,10 @@ class RunError(RuntimeError):
     """The run cannot go on. Its last checkpoint stands; exit status 1."""
 
 
+class Misread(RunError, UserWarning):
+    """An observation would be taken for another. It is a warning, which Part 2 raises as an error in a new run."""
+
+
 def check_finite(global_step: int, /, **values: Any) -> None:
     for name, value in values.items():
         if not np.isfinite(value).all():
@@ -814,6 +861,7 @@ import threading
 import time
 import traceback
 import uuid
+import warnings
 import zipfile
 from collections.abc import Iterable
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -828,6 +876,7 @@ import mujoco
 import tyro
 from PIL import Image
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils._pytree import tree_map_only
 from tqdm import tqdm
 
 SCRIPT = "grpo_cartpole"
@@ -898,9 +947,9 @@ class Args(Settings, _Named):
 def train(args: Args, callback: Callable[[dict[str, float]], bool | None] | None = None) -> "Summary":
     """Train (or resume, or only evaluate) an agent. `callback` gets each metrics row, and ends the run with False."""
     args = with_saved_settings(args)
-    with _own_random_state():
-        if args.evaluate:
-            return evaluate_saved(args, Path(args.evaluate))
+    if args.evaluate:
+        return evaluate_saved(args, Path(args.evaluate))
+    with _own_random_state(), warnings.catch_warnings(action="default" if args.resume else "error", category=Misread):
         agent = make_agent(args)
         optimizer = make_optimizer(agent, args)
         with closing(make_envs(args)) as envs, Run(args, agent, optimizer, callback) as run:
@@ -943,7 +992,7 @@ def check_common_settings(args: Args) -> None:
     args.total_timesteps = math.ceil(args.total_timesteps)  # floats only so that 1e6 parses
     args.eval_every = math.ceil(args.eval_every)
     if isinstance(args.env_kwargs, dict):
-        args.env_kwargs = json.dumps(args.env_kwargs, default=_plain)
+        args.env_kwargs = _keywords_text(args.env_kwargs)
     for name in "wrappers", "log_info":
         value = getattr(args, name)
         setattr(args, name, tuple(value) if isinstance(value, list | tuple) else (value,))
@@ -961,6 +1010,17 @@ def check_common_settings(args: Args) -> None:
     _prepare_process()  # so that Part 1's `make_env` works with these settings
 
 
+def _keywords_text(keywords: dict[str, Any]) -> str:
+    """JSON, unless that would change a value, as it turns a tuple into a list."""
+    with np.printoptions(legacy="1.25"):  # a NumPy number then prints as a plain one
+        text, literal = json.dumps(keywords, default=_plain), repr(keywords)
+    try:
+        return text if ast.literal_eval(literal) == json.loads(text) else literal
+    except (ValueError, SyntaxError):
+        gym.logger.warn("env_kwargs is saved as text, so the env gets %s", text)
+        return text
+
+
 def _checked_env(args: Args) -> gym.Env:
     """`make_env`, refused with the reason if no agent can work in it."""
     with _explaining_mistakes(args):
@@ -972,16 +1032,21 @@ def _checked_env(args: Args) -> gym.Env:
         raise UsageError(f"the observation space {env.observation_space} has no fixed size: {advice}") from None
     if args.action_mask and isinstance(env.action_space, gym.spaces.Box):
         raise UsageError(f"--action-mask needs discrete actions, not {env.action_space}")
+    if re.search(r"\b(Text|OneOf)\(", str(env.observation_space)):
+        gym.logger.warn("Text and OneOf observations are read as magnitudes: make them Discrete in a wrapper")
+    if env.has_wrapper_attr("obs_rms"):
+        gym.logger.warn("drop NormalizeObservation: its statistics are not saved, and --norm-obs does the same job")
     return env
 
 
 def _memory_gb(env: gym.Env, args: Args, samples: int) -> float:
     """About the most that training adds to the process. The factors are bytes per number, over all its copies."""
     space = env.action_space
-    outputs = space.low.size if isinstance(space, gym.spaces.Box) else int(choice_sizes(space).sum())
+    sizes = np.ones(space.low.size) if isinstance(space, gym.spaces.Box) else choice_sizes(space)
+    outputs, padded = int(sizes.sum()), len(sizes) * int(sizes.max())  # every choice is padded to the widest
     inputs = gym.spaces.flatdim(env.observation_space) + outputs * args.action_mask
     weights = args.hidden_dim * (inputs + args.hidden_dim + outputs)
-    return (samples * (48 * inputs + 20 * args.hidden_dim + 30 * outputs) + 96 * weights) / 1e9
+    return (samples * (48 * inputs + 20 * args.hidden_dim + 30 * padded) + 96 * weights) / 1e9
 
 
 def _try_env(agent: Agent, env: gym.Env) -> None:
@@ -1010,8 +1075,15 @@ def make_agent(args: Args, num_steps: int | None = None, samples_per_step: int =
         agent = Agent(env, args)
         with _evaluating(agent):
             _try_env(agent, env)
+            first = torch.tensor(FlatEnv(env, args.action_mask).reset(seed=0)[0])
     if args.init_from and not args.resume:
-        _load_weights(agent, _read_any_checkpoint(args.init_from))
+        _load_weights(agent, read_checkpoint(args.init_from, any_script=True))
+        moments = agent.observation_moments
+        moved = ~moments.varies() & (moments.mean != first)  # a constant's new value must not pass for variation
+        moments.mean[moved], moments.std[moved] = first[moved], 1e-30
+    for wrapper in filter(callable, args.wrappers):
+        if not getattr(wrapper, "__qualname__", "").isidentifier():  # a lambda, a partial or a local function
+            gym.logger.warn("%s cannot be imported by name, so give `wrappers` again to open this run", _plain(wrapper))
     return agent.to("cuda" if args.cuda else "cpu")
 
 
@@ -1052,14 +1124,14 @@ def _check_function(setting: str, name: str | Callable) -> None:
 
 
 @contextmanager
-def _explaining_mistakes(args: Args) -> Iterator[dict[str, Any]]:
+def _explaining_mistakes(args: Args) -> Iterator[Any]:
     """Around `gym.make`, whose keywords it yields: a mistake in the command gets a message, and a bug its traceback."""
     _prepare_process()
     for name in args.wrappers:
         _check_function("--wrappers", name)
     try:
-        keywords = {**json.loads(args.env_kwargs)}
-    except (ValueError, TypeError):
+        keywords = {**env_keywords(args.env_kwargs)}
+    except (ValueError, TypeError, SyntaxError):
         raise UsageError(f'--env-kwargs must be a JSON object like {{"g": 9.8}}, not {args.env_kwargs}') from None
     if not isinstance(steps := keywords.get("max_episode_steps", 1), int) or steps < 1:
         raise UsageError(f"max_episode_steps in --env-kwargs is {steps!r}, but must be a whole number, at least 1")
@@ -1070,7 +1142,8 @@ def _explaining_mistakes(args: Args) -> Iterator[dict[str, Any]]:
         if isinstance(error, ModuleNotFoundError):
             advice = ". Install it with pip, or if it is your own, run from the folder that holds it"
         elif isinstance(error, gym.error.UnregisteredEnv):
-            advice = '\nFor your own class, add gym.register("Maze-v0", Maze) to its module, and give module:Maze-v0'
+            advice = f"\nPut the module that registers it first, as in ale_py:ALE/Pong-v5 or my_envs:{args.env_id}."
+            advice += ' For your own class, add gym.register("Maze-v0", Maze) to its module'
         elif isinstance(error, TypeError) and not any(f"keyword argument '{key}'" in str(error) for key in keywords):
             raise
         raise UsageError(f"cannot make {args.env_id}: {error}{advice}") from None
@@ -1099,18 +1172,15 @@ def vectorize(args: Args, make_one: Callable[[], gym.Env], allow_native: bool) -
 
     if args.vectorization == "envpool" and not is_as_registered():
         raise UsageError("EnvPool would ignore what `make_env` or --wrappers adds to the env: use --vectorization sync")
-    with closing(open_env(args)) as env:
-        if args.vectorization == "envpool":
+    if args.vectorization == "envpool":
+        with closing(open_env(args)) as env:
             return EnvPool(args, env)
-        if not time_limit(env):
-            advice = "change that with --env-kwargs '{\"max_episode_steps\": 5000}'"
-            _say(f"{args.env_id} has no time limit, so episodes are cut at {DEFAULT_EPISODE_STEPS} steps; {advice}")
-        spec = env.unwrapped.spec
     if args.vectorization == "async":
         trainer = os.getpid()
         return _AsyncEnvs([lambda: _as_worker(make_one, trainer)] * args.num_envs)
     # Only Gymnasium's own batched envs are sure to match their single form and to reset on the next step.
-    native = spec and str(spec.vector_entry_point).startswith("gymnasium.envs.classic_control")
+    with closing(make_one()) as env:
+        native = str(getattr(env.unwrapped.spec, "vector_entry_point", "")).startswith("gymnasium.envs.classic_control")
     if args.vectorization == "auto" and allow_native and native and args.env_kwargs == "{}" and is_as_registered():
         return _Batched(gym.make_vec(args.env_id, args.num_envs, "vector_entry_point"))
     return _SyncEnvs([make_one] * args.num_envs, copy=False)
@@ -1135,19 +1205,11 @@ def _fingerprint(env: gym.Env) -> list[Any]:
 class _AnyInfo(gym.vector.VectorEnv):
     """Gymnasium merges the envs' infos into arrays typed by the first value, so that 0 then 0.5 would give 0 and 0."""
 
-    NUMBERS = float, int, np.number, np.bool_
-
     def _add_info(self, vector_infos: dict[str, Any], env_info: dict[str, Any], env_num: int) -> dict[str, Any]:
         for key, value in env_info.items():
-            try:
-                if not isinstance(value, self.NUMBERS):
-                    super()._add_info(vector_infos, {key: value}, env_num)
-                    continue
-                if key not in vector_infos:
-                    vector_infos[key], vector_infos[f"_{key}"] = np.zeros(self.num_envs), np.zeros(self.num_envs, bool)
-                vector_infos[key][env_num], vector_infos[f"_{key}"][env_num] = value, True
-            except (ValueError, TypeError, AttributeError, IndexError):
-                pass  # a value unlike the other envs', such as an array of another length, counts as absent
+            entry = {key: float(value) if isinstance(value, (int, np.number, np.bool_)) else value}
+            with suppress(ValueError, TypeError, AttributeError, IndexError):  # unlike the other envs', so left out
+                super()._add_info(vector_infos, entry, env_num)
         return vector_infos
 
 
@@ -1174,11 +1236,13 @@ class _AsyncEnvs(_AnyInfo, gym.vector.AsyncVectorEnv):
 
 def _as_worker(make_one: Callable[[], gym.Env], trainer: int) -> gym.Env:
     """A worker outlasts a signal to the whole job, so that the trainer can finish and save, but never the trainer."""
-    _prepare_process()
-    parent = multiprocessing.parent_process()
-    if parent and os.getpid() != trainer:
+    parent, worker = multiprocessing.parent_process(), os.getpid()
+    if parent and worker != trainer:
+        _prepare_process()
+        multiprocessing.current_process().daemon = False  # or the env could start no process of its own
+        vars(sys.modules[RunError.__module__])["RunError"] = RunError  # under spawn, it could not be pickled otherwise
         for number in signal.SIGINT, signal.SIGTERM:
-            signal.signal(number, lambda *_: None)
+            signal.signal(number, lambda *_: os.getpid() == worker or os._exit(1))  # the env's processes do end
 
         def follow_trainer() -> None:
             parent.join()
@@ -1209,7 +1273,7 @@ class EnvPool(_Batched):
             raise UsageError("--vectorization envpool needs EnvPool: pip install envpool") from None
         if args.env_id not in envpool.list_all_envs() or not is_flat(env.observation_space):
             raise UsageError(f"EnvPool has no {args.env_id} with flat observations: use --vectorization sync")
-        if json.loads(args.env_kwargs).keys() - {"max_episode_steps"}:
+        if env_keywords(args.env_kwargs).keys() - {"max_episode_steps"}:
             raise UsageError("EnvPool's keywords differ from Gymnasium's: --env-kwargs may set only max_episode_steps")
         self.build = partial(envpool.make_gymnasium, args.env_id, max_episode_steps=time_limit(env))
         env.reset(seed=0)
@@ -1234,11 +1298,11 @@ def _varying_inputs(envs: gym.vector.VectorEnv) -> np.ndarray:
 # ----------------------------------------------------- Saved runs -----------------------------------------------------
 
 
-def _read_any_checkpoint(source: str | Path) -> dict[str, Any]:
-    """From a run folder or one of its .pt files, whichever script wrote it."""
-    path = Path(source) if os.path.isfile(source) else Path(source) / "checkpoint.pt"
+def read_checkpoint(run_dir: str | Path, any_script: bool = False) -> dict[str, Any]:
+    """From a run folder or one of its .pt files."""
+    path = Path(run_dir) if os.path.isfile(run_dir) else Path(run_dir) / "checkpoint.pt"
     if not os.path.isfile(path):
-        raise UsageError(f"{path if os.path.isdir(source) else source} is missing: give a run's folder or .pt file")
+        raise UsageError(f"{path if os.path.isdir(run_dir) else run_dir} is missing: give a run's folder or .pt file")
     try:
         data = io.BytesIO(path.read_bytes())
         if zipfile.ZipFile(data).testzip():  # torch.load would not notice
@@ -1249,12 +1313,7 @@ def _read_any_checkpoint(source: str | Path) -> dict[str, Any]:
         raise UsageError(f"{path} is cut short, damaged or not a checkpoint ({type(error).__name__})") from None
     if format_version > FORMAT_VERSION:
         raise UsageError(f"{path} has the newer format {format_version}; this script reads up to {FORMAT_VERSION}")
-    return checkpoint
-
-
-def read_checkpoint(run_dir: str | Path) -> dict[str, Any]:
-    checkpoint = _read_any_checkpoint(run_dir)
-    if checkpoint["script"] != SCRIPT:
+    if checkpoint["script"] != SCRIPT and not any_script:
         raise UsageError(f"{run_dir} was written by {checkpoint['script']}.py: open it with that script")
     return checkpoint
 
@@ -1274,6 +1333,15 @@ def _load_weights(agent: Agent, checkpoint: dict[str, Any]) -> None:
     except RuntimeError as error:
         advice = "Use an env with the spaces that it was trained on" if had != needs else f"Was it edited? {error}"
         raise UsageError(f"the saved agent has {had}, and this env and script need {needs}. {advice}") from None
+    keys = _keys(agent.observation_space)
+    if (trained_on := checkpoint.get("keys", keys)) != keys and sorted(trained_on) == sorted(keys):
+        raise UsageError(f"the saved agent reads the observation's keys in the order {trained_on}, not {keys}")
+
+
+def _keys(space: gym.Space) -> list[str]:
+    """The names of a nested observation's parts, in the order in which they are flattened."""
+    parts: Any = enumerate(space) if isinstance(space, gym.spaces.Tuple) else getattr(space, "items", tuple)()
+    return [f"{key}/{name}".rstrip("/") for key, part in parts for name in _keys(part) or [""]]
 
 
 def _sizes(weights: dict[str, Tensor], choices: list[int] | None) -> str:
@@ -1312,7 +1380,8 @@ def _fill_settings(saved: dict[str, Any]) -> dict[str, Any]:
 
 def _saved_args(saved: dict[str, Any]) -> Args:
     kinds = {each.name: str(each.type) for each in fields(Args)}
-    settings = _fill_settings(saved | {"run_dir": None, "resume": None, "evaluate": None, "cuda": False})
+    settings = _fill_settings(saved | {"run_dir": None, "evaluate": None, "cuda": False})
+    del settings["resume"]  # the rest then count as named, so that --init-from does not replace them
     for name, value in sorted(settings.items()):
         if name not in kinds:
             raise UsageError(f"the saved run has {flag(name)}, which {SCRIPT}.py lacks: use the script that wrote it")
@@ -1342,7 +1411,7 @@ def with_saved_settings(args: Args) -> Args:
         if args.run_dir and Path(args.run_dir).resolve() == Path(saved["run_dir"]).resolve():
             free.add("run_dir")
     else:
-        checkpoint = _read_any_checkpoint(source)
+        checkpoint = read_checkpoint(source, any_script=True)
         inherited = {"env_id", "env_kwargs", "wrappers", "hidden_dim", "init_log_std", "norm_obs", "action_mask"}
         if checkpoint["script"] != "grpo_cartpole":  # it has a critic
             inherited.add("critic_norm")
@@ -1377,9 +1446,9 @@ def _saved_agent(args: Args, source: str | Path) -> Agent:
     return agent.eval()
 
 
-def load_agent(run_dir: str | Path) -> Agent:
+def load_agent(run_dir: str | Path, **settings: Any) -> Agent:
     """The trained agent of a run folder or of a .pt file in it, on the CPU. Call `agent.act(observation)` to use it."""
-    args = with_saved_settings(Args(evaluate=str(run_dir)))
+    args = with_saved_settings(Args(evaluate=str(run_dir), **settings))
     return _saved_agent(args, str(args.evaluate))
 
 
@@ -1392,6 +1461,7 @@ def _evaluating(agent: Agent) -> Iterator[None]:
     was_training = agent.training
     try:
         with _own_random_state():
+            torch.set_num_threads(1)
             agent.eval()
             yield
     finally:
@@ -1404,8 +1474,8 @@ def _play_episodes(agent: Agent, args: Args, seeds: list[int]) -> tuple[list[flo
     with _evaluating(agent), closing(make_env(args)) as env:
         for seed in seeds:
             rewards, infos = zip(*play(agent, env, seed, args.eval_deterministic), strict=True)
-            returns.append(sum(rewards))
-            last_infos.append(dict(infos[-1]))
+            returns.append(float(sum(rewards)))
+            last_infos.append({key: copy.copy(x) if key in args.log_info else x for key, x in infos[-1].items()})
     if not np.isfinite(returns).all():
         raise RunError("NaN or infinite reward in the evaluation")
     return returns, last_infos
@@ -1417,17 +1487,17 @@ def evaluate(agent: Agent, args: Args) -> np.ndarray:
 
 
 def _info_means(last_infos: list[dict], keys: Iterable[str], reported: set[str]) -> dict[str, float]:
-    """--log-info: each key's mean over the episodes that ended with it. A key that none had is `reported`, once."""
+    """--log-info: each key's mean over the episodes that ended with it. A key that some lacked is `reported`, once."""
     means = {}
     for key in keys:
         values = [np.asarray(info.get(key)) for info in last_infos]
         numbers = [float(x.item()) for x in values if x.size == 1 and x.dtype.kind in "biuf" and np.isfinite(x)]
         if numbers:
             means[key] = statistics.fmean(numbers)
-        elif last_infos and key not in reported:
+        if len(numbers) < len(values) and key not in reported:
+            lacking = f"{len(values) - len(numbers)} of {len(values)} episodes ended with no number in info[{key!r}]"
             found = ", ".join(sorted({str(name) for info in last_infos for name in info})) or "none"
-            _say(f"--log-info: no episode has yet ended with a number in info[{key!r}]. Its keys: {found}", sys.stderr)
-        if last_infos:
+            _say(f"--log-info: {lacking}, and are left out of its mean. The keys there: {found}", sys.stderr)
             reported.add(key)
     return means
 
@@ -1491,7 +1561,6 @@ def show(agent: Agent, args: Args, video: Path) -> None:
 
 
 def evaluate_saved(args: Args, run_dir: Path) -> Summary:
-    torch.set_num_threads(1)
     folder = run_dir.parent if run_dir.is_file() else run_dir
     agent = _saved_agent(args, run_dir).to("cuda" if args.cuda else "cpu")
     _say(f"Run folder: {folder}")
@@ -1513,13 +1582,13 @@ class Run(ExitStack):
         self.args, self.agent, self.optimizer, self.on_row = args, agent, optimizer, callback
         name = re.sub(r"[^\w.-]", "-", f"{args.env_id[:80]}__{args.exp_name[:30]}__{args.seed}")
         self.folder = Path(args.run_dir or f"runs/{name}__{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}")
-        self.global_step, self.seconds, self.best_return = 0, 0.0, -math.inf
+        self.global_step, self.seconds, self.started, self.best_return = 0, 0.0, 0.0, -math.inf
         self.parts: dict[str, Any] = {}
         self.resumed: dict[str, Any] = {}  # the checkpoint that --resume read
         self.saved_step: int | None = None
         self.wandb: Any = None
         self.wandb_id: str | None = None
-        self.stop_signal, self.finishing, self.ended_early = 0, False, False
+        self.stop_signal, self.finishing, self.ended_early, self.evaluation_due = 0, False, False, False
         self.reported_keys: set[str] = set()
         try:
             self._open(also_saved)
@@ -1536,11 +1605,12 @@ class Run(ExitStack):
         self.keep(optimizer=self.optimizer, **also_saved)
         self.enter_context(register_optimizer_step_post_hook(self._check_kept))
         versions = {package: version(package) for package in ("torch", "gymnasium", "mujoco", "numpy")}
+        versions["file"] = globals().get("__file__", "a notebook")  # which may be an edited copy
         self.config = plain_settings(self.args) | {"script": SCRIPT, "versions": versions}
         if self.args.track:
             self.wandb = self.start_wandb(self.config)
         if self.args.resume:  # a new run writes nothing until its first iteration has worked
-            self._cut_metrics()
+            self._mend_metrics()
             self.save()
             if self.global_step < self.args.total_timesteps:
                 (self.folder / "summary.json").unlink(missing_ok=True)
@@ -1559,17 +1629,19 @@ class Run(ExitStack):
         created = [path for path in (self.folder, *self.folder.parents) if not os.path.exists(path)]
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            self.enter_context(filelock.FileLock(self.folder / ".lock", timeout=0))
+            self.enter_context(filelock.FileLock(self.folder / ".lock", timeout=0, fallback_to_soft=False))
         except filelock.Timeout:
             raise UsageError(f"{self.folder} is in use by another process: wait for it, or stop it") from None
         except OSError as error:
-            raise UsageError(f"cannot use {self.folder} as the run folder: {error}") from None
+            if not (self.folder.is_dir() and os.access(self.folder, os.W_OK)):
+                raise UsageError(f"cannot use {self.folder} as the run folder: {error}") from None
+            _say(f"{self.folder} cannot be locked ({error}), so start no second run in it", sys.stderr)
 
         @self.callback
         def remove_if_unused() -> None:
             with suppress(OSError):
-                if created and os.listdir(self.folder) == [".lock"]:
-                    (self.folder / ".lock").unlink()
+                if created and os.listdir(self.folder) in ([], [".lock"]):
+                    (self.folder / ".lock").unlink(missing_ok=True)
                     for path in created:
                         path.rmdir()
 
@@ -1578,8 +1650,12 @@ class Run(ExitStack):
         _load_weights(self.agent, saved)
         torch.set_rng_state(saved["random_state"])  # the envs' seeds follow from the run's seed and step
         self.global_step, self.seconds, self.wandb_id = saved["global_step"], saved["train_seconds"], saved["wandb_id"]
-        if (self.folder / "best.pt").exists():
-            self.best_return = read_checkpoint(self.folder / "best.pt")["best_return"]
+        self.evaluation_due = saved.get("due", False)
+        if self.args.eval_every and (path := self.folder / "best.pt").exists():
+            best = read_checkpoint(path)
+            self.best_return = best["best_return"]
+            if any(best["settings"][name] != vars(self.args)[name] for name in ("eval_episodes", "eval_deterministic")):
+                self.best_return = self._choosing_scores(_saved_agent(self.args, path))["eval/episodic_return"]
 
     def keep(self, **parts: Any) -> None:
         """Save each one's `state_dict` with the agent's from now on. In a resumed run, load it first."""
@@ -1591,8 +1667,8 @@ class Run(ExitStack):
         if optimizer not in self.parts.values():
             gym.logger.warn("--resume would reset an optimiser: in `learn`, hand it and its network to `keep`")
 
-    def _cut_metrics(self) -> None:
-        """Keep the whole rows up to the checkpoint's step. Later ones will come again."""
+    def _mend_metrics(self) -> None:
+        """Keep the whole rows up to this step, since later ones will come again. Add an evaluation that is due."""
         path, kept = self.folder / "metrics.jsonl", []
         try:
             lines = path.read_text("utf-8-sig").splitlines() if path.exists() else []
@@ -1602,18 +1678,20 @@ class Run(ExitStack):
             with suppress(ValueError, LookupError, TypeError):
                 if json.loads(line)["global_step"] <= self.global_step:
                     kept.append(line + "\n")
+        if kept and self.evaluation_due and self.args.eval_every:
+            kept[-1] = json.dumps(json.loads(kept[-1]) | self._keep_if_best()) + "\n"
         self.write(path.name, "".join(kept).encode())
 
     def start_wandb(self, config: dict[str, Any]) -> Any:
         import wandb
 
-        project, entity = self.args.wandb_project_name, self.args.wandb_entity
+        project, entity, name = self.args.wandb_project_name, self.args.wandb_entity, self.folder.name
         try:
-            run = wandb.init(project=project, entity=entity, name=self.folder.name, id=self.wandb_id, resume="allow")
+            run = wandb.init(entity, project, name=name, id=self.wandb_id, resume="allow", reinit="create_new")
         except wandb.Error as error:
             advice = "Run `wandb login`, or set" if "API key" in str(error) else "Set"
             raise UsageError(f"--track: {error}\n{advice} WANDB_MODE=offline to log locally") from None
-        self.push(lambda _, error, __: self._tell_wandb(lambda: run.finish(int(isinstance(error, Exception)))))
+        self.push(lambda _, error, __: self._tell_wandb(lambda: run.finish(getattr(error, "code", int(bool(error))))))
         run.config.update(config, allow_val_change=True)
         run.define_metric("*", step_metric="global_step")
         self.wandb_id = run.id
@@ -1640,6 +1718,8 @@ class Run(ExitStack):
 
     def stop(self) -> None:
         self.bar.close()
+        if self.stop_signal == signal.SIGTERM:
+            self._tell_wandb(lambda: self.wandb.mark_preempting())
         command = f"train(Args(resume={str(self.folder)!r}))"  # in a notebook, where there is no file
         if "__file__" in globals():
             command = shlex.join([sys.executable, __file__, "--resume", str(self.folder)])
@@ -1662,14 +1742,13 @@ class Run(ExitStack):
             raise RunError(f"cannot write {self.folder / name}: {error.strerror}") from None
 
     def _checkpoint(self) -> bytes:
-        state = self.resumed | {"format_version": FORMAT_VERSION, "script": SCRIPT}  # a part may not be kept yet
-        state |= {"settings": plain_settings(self.args)}
-        state |= {"agent": self.agent.state_dict(), "choices": getattr(self.agent.actor, "sizes", None)}
-        state |= {name: part.state_dict() for name, part in self.parts.items()}
-        state |= {"global_step": self.global_step, "train_seconds": self.seconds, "best_return": self.best_return}
-        state |= {"random_state": torch.get_rng_state(), "wandb_id": self.wandb_id}
+        state = {"format_version": FORMAT_VERSION, "script": SCRIPT, "settings": plain_settings(self.args)}
+        state |= {name: part.state_dict() for name, part in (self.parts | {"agent": self.agent}).items()}
+        state |= {"choices": getattr(self.agent.actor, "sizes", None), "keys": _keys(self.agent.observation_space)}
+        state |= {"global_step": self.global_step, "train_seconds": self.seconds, "wandb_id": self.wandb_id}
+        state |= {"random_state": torch.get_rng_state(), "best_return": self.best_return, "due": self.evaluation_due}
         buffer = io.BytesIO()
-        torch.save(state, buffer)
+        torch.save(tree_map_only(Tensor, Tensor.cpu, self.resumed | state), buffer)  # `learn` may not have kept all yet
         return buffer.getvalue()
 
     def save(self) -> None:
@@ -1702,9 +1781,8 @@ class Run(ExitStack):
             self.save()
 
         finished = self.global_step >= args.total_timesteps
-        due = args.eval_every and (
-            finished or self.global_step // args.eval_every > self.recorded_step // args.eval_every
-        )
+        passed = args.eval_every and self.global_step // args.eval_every > self.recorded_step // args.eval_every
+        self.evaluation_due = due = bool(args.eval_every and (finished or passed))
         if due and not self.stop_signal:
             row |= self._keep_if_best()
         self.write("metrics.jsonl", f"{json.dumps(row)}\n".encode(), append=True)
@@ -1719,19 +1797,25 @@ class Run(ExitStack):
             self.stop()
         answer = self.on_row(row) if self.on_row else None
         self.ended_early = answer is not None and not answer
+        if self.ended_early and args.eval_every and not due:
+            self.evaluation_due = True
+            self._mend_metrics()
+
+    def _choosing_scores(self, agent: Agent) -> dict[str, float]:
+        """On episodes of their own: those of the final score would flatter an agent that was chosen on them."""
+        seeds = _seeds([self.args.seed], self.args.eval_episodes, 3 * 2**29, 2**31)
+        returns, last_infos = _play_episodes(agent, self.args, seeds)
+        means = _info_means(last_infos, self.args.log_info, self.reported_keys)
+        return {f"eval/{key}": mean for key, mean in (means | {"episodic_return": statistics.fmean(returns)}).items()}
 
     def _keep_if_best(self) -> dict[str, float]:
         """--eval-every: the metrics of one evaluation, whose time is not training time."""
-        started, args = time.monotonic(), self.args
-        seeds = _seeds([args.seed], args.eval_episodes, 3 * 2**29, 2**31)  # the final score's would flatter the best
-        returns, last_infos = _play_episodes(self.agent, args, seeds)
-        mean = statistics.fmean(returns)
-        if mean >= self.best_return:
-            self.best_return = mean
+        started, row, self.evaluation_due = time.monotonic(), self._choosing_scores(self.agent), False
+        if row["eval/episodic_return"] >= self.best_return:
+            self.best_return = row["eval/episodic_return"]
             self.write("best.pt", self._checkpoint())
         self.started += time.monotonic() - started
-        means = _info_means(last_infos, args.log_info, self.reported_keys) | {"episodic_return": mean}
-        return {f"eval/{key}": value for key, value in means.items()}
+        return row
 
     def finish(self) -> Summary:
         if self.saved_step != self.global_step:

@@ -80,6 +80,11 @@ def is_finished(run: Record) -> bool:
     return "eval_return_mean" in run
 
 
+def ended_early(run: Record) -> bool:
+    """As a callback can end it. A peer's run has no set length."""
+    return run["global_step"] < run.get("planned_steps", 0)
+
+
 def comparable(settings: dict[str, Any]) -> dict[str, Any]:
     """With the settings that the run lacks filled in, by the scripts' own rule. A renamed copy is read as PPO."""
     script = importlib.import_module(settings["script"] if settings.get("script") in SCRIPTS else "ppo_continuous")
@@ -93,13 +98,17 @@ def group(records: list[Record]) -> Groups:
     namesakes = defaultdict(list)
     for record in records:
         task, name = record["settings"]["env_id"], record["settings"]["exp_name"]
-        namesakes[task, name].append(record | {"settings": comparable(record["settings"])})
+        planned = record["settings"].get("total_timesteps", 0)
+        namesakes[task, name].append(record | {"settings": comparable(record["settings"]), "planned_steps": planned})
     groups: dict[tuple[str, str], dict[int, Record]] = defaultdict(dict)
     for (task, name), runs in namesakes.items():
         keys = sorted({key for run in runs for key in run["settings"]} - {"seed"})
         varied = [key for key in keys if any(run["settings"].get(key) != runs[0]["settings"].get(key) for run in runs)]
         for run in runs:
             label = " ".join([name, *(f"{key}={run['settings'].get(key)}" for key in varied)])
-            label += "" if is_finished(run) else " (unfinished)"
-            groups[task, label][run["settings"]["seed"]] = run  # a repeat of a seed is no new evidence
+            label += " (unfinished)" if not is_finished(run) else " (ended early)" if ended_early(run) else ""
+            seed = run["settings"]["seed"]
+            if groups[task, label].get(seed, run) != run:  # a repeat of a seed is no new evidence
+                print(f"{task}: two runs of {label} have the seed {seed}, and only the last counts", file=sys.stderr)
+            groups[task, label][seed] = run
     return {key: [runs[seed] for seed in sorted(runs)] for key, runs in sorted(groups.items())}

@@ -230,7 +230,9 @@ def main(args: Args) -> None:
     records = []
     for source in args.sources:
         try:
-            group(found := read_source(source.expanduser(), args.metric))
+            found = read_source(source.expanduser(), args.metric)
+            for record in found:  # fails here, where the source can be named, if one is not a run's
+                group([record])
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             sys.exit(f"Error: cannot read runs from {source}: {error!r}")
         records += found

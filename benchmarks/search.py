@@ -5,11 +5,11 @@
 Each trial repeats the given run with other values of the settings in `suggest`. Run it again to add trials.
 """
 
-import importlib
+import importlib.util
 import json
 import statistics
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +31,9 @@ class Args:
     trials: int = 20
     """how many more to run"""
     out: Path = Path("runs/search")
-    """holds each trial's run folder, and the study as study.db"""
+    """holds each trial's run folder, and the study as study.db; one folder serves one search"""
+    script: Path | None = None
+    """the script to tune; by default the file that trained the run"""
 
 
 def suggest(trial: optuna.Trial) -> dict[str, Any]:
@@ -43,7 +45,7 @@ def suggest(trial: optuna.Trial) -> dict[str, Any]:
     }
 
 
-def objective(trial: optuna.Trial, script: Any, base: Any, out: Path) -> float:
+def objective(trial: optuna.Trial, script: Any, base: dict[str, Any], out: Path) -> float:
     returns: list[float] = []
     reported, pruned = 0, False
 
@@ -52,26 +54,43 @@ def objective(trial: optuna.Trial, script: Any, base: Any, out: Path) -> float:
         nonlocal reported, pruned
         if "charts/episodic_return" in row:
             returns.append(row["charts/episodic_return"])
-        stage = int(STAGES * row["global_step"] / base.total_timesteps)
+        stage = int(STAGES * row["global_step"] / base["total_timesteps"])
         if returns and reported < stage < STAGES:
             trial.report(statistics.fmean(returns), stage)
             returns.clear()
             reported, pruned = stage, trial.should_prune()
         return not pruned
 
-    run_dir = str(out / f"trial-{trial.number}")
-    summary = script.train(replace(base, **suggest(trial), seed=FIRST_SEED + trial.number, run_dir=run_dir), watch)
+    own = {"seed": FIRST_SEED + trial.number, "run_dir": str(out / f"trial-{trial.number}")}
+    summary = script.train(script.Args(**base | suggest(trial) | own), watch)
     if pruned:
         raise optuna.TrialPruned
     return summary["eval_return_mean"]
 
 
-def main(args: Args) -> optuna.Study:
+def load_script(args: Args) -> Any:
+    """The file that trained the run, which may be an edited copy."""
     try:
-        script = importlib.import_module(json.loads((args.run / "config.json").read_bytes())["script"])
+        config = json.loads((args.run / "config.json").read_bytes())
+        stock = Path(__file__).resolve().parents[1] / f"{config['script']}.py"
     except (OSError, ValueError, KeyError) as error:
         sys.exit(f"Error: {args.run} is not a run folder: {error!r}")
-    base = replace(script.load_args(args.run), eval_every=0, capture_video=False, render=False)
+    file = Path(args.script or config.get("versions", {}).get("file", stock)).resolve()
+    spec = importlib.util.spec_from_file_location("tuned_script", file)
+    if not (file.is_file() and spec and spec.loader):
+        sys.exit(f"Error: there is no script {file}. Name the one that trained {args.run} with --script")
+    script = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(script)
+    print(f"Tuning {file}; --script names another")
+    return script
+
+
+def main(args: Args) -> optuna.Study:
+    script = load_script(args)
+    saved = script.load_args(args.run)
+    # Named one by one, a fine-tuned run's settings are not replaced by those of the run that it started from.
+    base = {each.name: getattr(saved, each.name) for each in fields(saved) if each.name != "resume"}
+    base |= {"eval_every": 0, "capture_video": False, "render": False}
     args.out.mkdir(parents=True, exist_ok=True)
     study = optuna.create_study(
         storage=f"sqlite:///{args.out / 'study.db'}",
@@ -80,6 +99,10 @@ def main(args: Args) -> optuna.Study:
         direction="maximize",
         pruner=optuna.pruners.MedianPruner(n_startup_trials=3),
     )
+    searched = script.plain_settings(script.Args(**base)) | {"script": script.__file__, "seed": None}
+    if study.trials and study.user_attrs.get("searched") != searched:
+        sys.exit(f"Error: {args.out} holds a search of another task, script or settings: choose another --out")
+    study.set_user_attr("searched", searched)
     study.sampler = optuna.samplers.TPESampler(seed=len(study.trials))
     # A trial that diverges counts as failed, and the search goes on.
     study.optimize(lambda trial: objective(trial, script, base, args.out), args.trials, catch=script.RunError)

@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import fields
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 
@@ -25,6 +26,7 @@ WITH_CRITIC = [ppo, trpo, hybrid]
 POLICIES = [(script, actions) for script in SCRIPTS for actions in ("discrete", "box")]
 MATCH = "toy_envs:lab/Match-v0"
 CONSTANT = "toy_envs:Constant-v0"
+needs_box2d = pytest.mark.skipif(not importlib.util.find_spec("Box2D"), reason="Box2D has no wheel for this system")
 
 
 class Residual(nn.Sequential):
@@ -46,6 +48,10 @@ def toy(script, env_id=MATCH, **kwargs):
     """Settings for a toy env, with actions that the script handles."""
     kwargs.setdefault("actions", "discrete" if name_of(script) == grpo.SCRIPT else "box")
     return {"env_id": env_id, "env_kwargs": json.dumps(kwargs)}
+
+
+def misleading(name, **kwargs):
+    return {"env_id": f"misleading_envs:{name}-v0", "env_kwargs": json.dumps(kwargs)}
 
 
 def tiny(script, **settings):

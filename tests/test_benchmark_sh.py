@@ -62,6 +62,7 @@ def test_bad_usage(words):
     assert (result.returncode, words.split()[-1].strip("=") in result.stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_an_experiment_of_your_own_and_a_folder_whose_settings_differ():
     shutil.copy(ROOT / "tests/toy_envs.py", ".")
     shutil.copy(ROOT / "ppo_continuous.py", "my ppo.py")
@@ -86,6 +87,7 @@ def test_a_slurm_task_takes_one_run_of_your_own_experiment(monkeypatch):
     assert (index, args.env_id, args.seed, args.norm_obs) == ("3", "B-v0", 2, False)
 
 
+@pytest.mark.slow
 def test_a_failed_run_is_named_and_stops_no_other_and_finished_ones_are_skipped(monkeypatch, tmp_path):
     monkeypatch.setenv("WANDB_DIR", str(tmp_path))
     broken, good = (Path(f"runs/benchmark/grpo/CartPole-v1-100-steps/seed-{seed}") for seed in (1, 2))
@@ -107,6 +109,7 @@ def test_a_failed_run_is_named_and_stops_no_other_and_finished_ones_are_skipped(
     assert (again.returncode, again.stdout) == (0, f"0 finished: {good}\n")
 
 
+@pytest.mark.slow
 def test_ctrl_c_leaves_nothing_running_and_the_next_call_resumes():
     command = RUNNER, "--rows", "grpo/Cart", "--steps", "1e9", "--seeds", "1 2 3", "--jobs", "2"
     folders, steps = [f"runs/benchmark/grpo/CartPole-v1-1e9-steps/seed-{seed}" for seed in (1, 2, 3)], 0

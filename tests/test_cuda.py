@@ -31,7 +31,7 @@ def devices(folder):
 
 
 def assert_close_runs(on_gpu, on_cpu):
-    assert (devices(on_gpu), devices(on_cpu)) == ({"cuda"}, {"cpu"})
+    assert (devices(on_gpu), devices(on_cpu)) == ({"cpu"}, {"cpu"})  # so that any machine opens them
     assert untimed_rows(on_gpu) == [pytest.approx(row, rel=1e-2, abs=1e-3) for row in untimed_rows(on_cpu)]
     weights = [checkpoint(folder)["agent"] for folder in (on_gpu, on_cpu)]
     torch.testing.assert_close(*weights, rtol=1e-2, atol=1e-3, check_device=False)

@@ -22,7 +22,7 @@ def test_the_cut_and_the_whole_learn_identical_weights_and_print_one_score(scrip
     capsys.readouterr()
     assert_the_cut_learns_the_same(edited(script, cut=True))
     *progress, last = capsys.readouterr().out.splitlines()
-    assert re.fullmatch(r"step +\d+ +return +[\d.]+ +length +[\d.]+", progress[-1])
+    assert re.fullmatch(r"step +\d+ +return +[\d.]+ +length +[\d.]+ +entropy -?[\d.]+", progress[-1])
     assert last.startswith(f"Evaluation: mean return {summary['eval_return_mean']:.2f} ± ")
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import flags, grpo, name_of, ppo, refused, rows, tiny, train, trpo, untimed_rows
+from helpers import flags, grpo, name_of, needs_box2d, ppo, refused, rows, tiny, train, trpo, untimed_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*precision lowered")
 supported = pytest.mark.parametrize("script", [grpo, ppo, trpo], ids=name_of)
@@ -61,6 +61,8 @@ def test_a_task_whose_observations_differ_from_gymnasiums_is_refused(cli):
     refused(cli, ppo, pooled(ppo, env_id="Humanoid-v4", env_kwargs="{}"), "does not observe what Gymnasium's does")
 
 
-@pytest.mark.parametrize("env_id", ["Humanoid-v5", "Ant-v5", "Hopper-v5", "Reacher-v5", "LunarLander-v3"])
+@pytest.mark.parametrize(
+    "env_id", ["Humanoid-v5", "Ant-v5", "Hopper-v5", "Reacher-v5", pytest.param("LunarLander-v3", marks=needs_box2d)]
+)
 def test_tasks_that_match_are_accepted(env_id):
     assert isinstance(ppo.make_envs(ppo.Args(env_id=env_id, vectorization="envpool", num_envs=2)), ppo.EnvPool)

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import signal
 import time
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from helpers import (
     contents,
     flags,
     grpo,
+    has_rows,
     ppo,
     python,
     rows,
@@ -26,6 +28,7 @@ from helpers import (
 )
 
 
+@pytest.mark.slow
 def test_a_lone_copy_in_a_new_process_scores_exactly_what_training_scored(script):
     env = {"env_id": "CartPole-v1" if script is grpo else "Hopper-v5", "env_kwargs": "{}", "total_timesteps": 500}
     summary, before = train(script, **env, eval_deterministic=False), contents()
@@ -118,6 +121,40 @@ def test_the_best_agent_is_kept_across_resumes_and_its_time_is_not_training_time
     assert cli(script, "--evaluate", "run/best.pt")[0] == 0
     assert cli(script, "--init-from", "run/best.pt", "--total-timesteps", 1, "--eval-episodes", 1)[0] == 0
     assert "use --init-from" in cli(script, "--resume", "run/best.pt")[2]
+
+
+def best():
+    return torch.load("run/best.pt", weights_only=True)
+
+
+def test_the_agent_at_a_callbacks_end_can_be_the_best():
+    summary = ppo.train(ppo.Args(**tiny(ppo, eval_every=1000)), callback=lambda row: row["global_step"] < 40)
+    assert (best()["global_step"], best()["best_return"]) == (
+        summary["global_step"],
+        rows()[-1]["eval/episodic_return"],
+    )
+
+
+def test_an_evaluation_that_a_stop_skipped_is_made_up_on_resuming(monkeypatch):
+    train(grpo, eval_every=40, run_dir="unbroken")
+    update = grpo.update
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(
+            grpo, "update", lambda *given: (has_rows() and signal.raise_signal(signal.SIGTERM)) or update(*given)
+        )
+        train(grpo, eval_every=40)
+    assert (len(rows()), "best.pt" in contents()) == (2, False)
+    grpo.train(grpo.Args(resume="run"))
+    assert "eval/episodic_return" in rows()[1]
+    assert untimed_rows() == untimed_rows("unbroken")
+
+
+def test_the_best_agent_is_scored_anew_when_the_evaluation_changes(monkeypatch):
+    """An episode's score here is 10 over the number of episodes, so the old bar of 5 is out of reach."""
+    monkeypatch.setattr(ppo, "_play_episodes", lambda agent, args, seeds: ([10 / len(seeds)], []))
+    train(ppo, eval_every=1)
+    summary = ppo.train(ppo.Args(resume="run", total_timesteps=150, eval_episodes=10))
+    assert (best()["global_step"], best()["best_return"]) == (summary["global_step"], 1)
 
 
 @pytest.mark.parametrize("vectorization", ["sync", "async"])

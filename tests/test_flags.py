@@ -33,6 +33,7 @@ OTHER_VALUES |= {"cg_stride": 1, "init_log_std": -2.0}
 OTHER_VALUES |= {"loss_mean": "episode", "clip_coef_high": 1e-4, "kl_coef": 1.0}
 
 
+@pytest.mark.slow
 def test_each_flag_changes_the_result(script):
     base = tiny(script, **({"cg_damping": 1e-3, "cg_stride": 16} if script is trpo else {}))  # so that it backtracks
     if script is grpo:  # episodes of several lengths, and Box actions
@@ -111,6 +112,7 @@ def test_numbers_out_of_range(script, cli):
         ({"env_kwargs": '{"max_episode_steps": 0}'}, ["max_episode_steps", "at least 1"]),
         ({"env_kwargs": '{"actions": "dict"}'}, ["Dict(", "No script"]),
         ({"env_id": "toy_envs:Match"}, ["Match", "gym.register("]),
+        ({"env_id": "ALE/Pongg-v5"}, ["ale_py:ALE/Pong"]),
         ({"wrappers": "toy_envs:nothing"}, ["--wrappers", "toy_envs:nothing"]),
         ({"resume": ""}, ["--resume is empty"]),
         ({"evaluate": ""}, ["--evaluate is empty"]),

@@ -107,6 +107,17 @@ def test_the_kl_penalty_has_the_papers_gradient_and_uses_the_references_own_norm
     assert metrics["losses/reference_kl"] == pytest.approx((ratio - 1 - ratio.log()).mean().item(), rel=1e-4)
 
 
+def test_under_episode_means_the_kl_is_averaged_within_each_episode_too():
+    args, agent, rollout = problem(kl_coef=1, loss_mean="episode")
+    logs = log_probs(agent, rollout).detach()
+    anchor = logs + torch.linspace(-1, 1, 48).view(6, 8)
+    estimates = (anchor - logs).exp() - (anchor - logs) - 1
+    expected = np.mean([estimates[:length, n].mean() for n, length in enumerate(LENGTHS)])
+    more = anchor[rollout.real], grpo.step_weights(rollout.real, args.loss_mean)
+    _, metrics = gradient_of_update(agent, grpo.make_batch(agent, rollout, args), args, *more)
+    assert metrics["losses/reference_kl"] == pytest.approx(expected, rel=1e-4)
+
+
 def test_the_penalty_holds_a_fine_tuned_agent_near_its_start_and_survives_a_resume():
     train(grpo, **brief(grpo), run_dir="first")
     opposite = brief(grpo, init_from="first", wrappers=["odd_envs:negated"], total_timesteps=3000)

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import checkpoint, flags, hybrid, ppo, rows, same_agent, tiny, toy, train
+from helpers import checkpoint, flags, hybrid, needs_box2d, ppo, rows, same_agent, tiny, toy, train
 from numpy.testing import assert_allclose, assert_array_equal
 from torch.testing import assert_close
 
@@ -50,7 +50,11 @@ def test_trying_gives_what_taking_gives_and_changes_nothing(env_id, kwargs):
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ({"env_id": "LunarLander-v3", "env_kwargs": "{}"}, ["LunarLander-v3 cannot be copied", "pickle"]),
+        pytest.param(
+            {"env_id": "LunarLander-v3", "env_kwargs": "{}"},
+            ["LunarLander-v3 cannot be copied", "pickle"],
+            marks=needs_box2d,
+        ),
         ({"env_id": "toy_envs:Nested-v0", "env_kwargs": '{"hidden_after": 0}'}, ["Nested-v0", "different step"]),
         ({"vectorization": "envpool"}, ["EnvPool", "cannot be copied"]),
         ({"reward_scaling": "tahn"}, ["tahn", "module:function"]),
@@ -161,6 +165,7 @@ def test_steps_are_real_and_simulator_steps_count_the_tried_ones(monkeypatch):
     assert len(calls) == 2 + 240 + 2 + 2 * 4  # the trial, a spot check per env, and two evaluation episodes
 
 
+@needs_box2d
 def test_one_sample_needs_no_copy():
     summary = train(hybrid, env_id="LunarLander-v3", env_kwargs="{}", num_samples=1, eval_episodes=1)
     assert summary["global_step"] == rows()[-1]["charts/simulator_steps"] >= 90

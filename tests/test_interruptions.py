@@ -44,7 +44,8 @@ def endless(script, *words, **settings):
 
 @pytest.mark.parametrize(
     ("script", "number"),
-    [(grpo, signal.SIGINT), (ppo, signal.SIGTERM), (trpo, signal.SIGINT), (hybrid, signal.SIGTERM)],
+    [(grpo, signal.SIGINT), (ppo, signal.SIGTERM)]
+    + [pytest.param(*case, marks=pytest.mark.slow) for case in [(trpo, signal.SIGINT), (hybrid, signal.SIGTERM)]],
     ids=name_of,
 )
 def test_a_signal_saves_and_prints_a_resume_command(script, number):
@@ -83,6 +84,7 @@ grpo.main()
 @pytest.mark.parametrize(
     "settings", [{}, {"advantage": "zscore", "vectorization": "async"}, {"vectorization": "envpool"}], ids=str
 )
+@pytest.mark.slow
 def test_grpo_resumed_after_kill_9_equals_the_unbroken_run(settings, cli):
     settings = tiny(grpo, env_id="CartPole-v1", env_kwargs="{}", total_timesteps=2000, **settings)
     shutil.copy(grpo.__file__, ".")
@@ -116,6 +118,7 @@ def children(process):
 
 @pytest.mark.usefixtures("wandb_here")
 @pytest.mark.parametrize("fault", ["all stopped", "service killed"])
+@pytest.mark.slow
 def test_losing_wandb_costs_nothing(fault):
     with background(*endless(ppo, "--track")) as process:
         wait_until(has_rows)
@@ -131,14 +134,15 @@ def test_losing_wandb_costs_nothing(fault):
 
 
 @pytest.mark.usefixtures("wandb_here")
-def test_a_clean_stop_is_no_failure_in_wandb():
+def test_a_preempted_run_shows_as_preempted_in_wandb():
     import wandb
 
     with pytest.raises(SystemExit):
         ppo.train(ppo.Args(**tiny(ppo, track=True)), callback=lambda row: signal.raise_signal(signal.SIGTERM))
     wandb.teardown()
     (log,) = Path("wandb").glob("offline-run-*/*.wandb")
-    assert [record.exit.exit_code for record in read_log(log) if record.HasField("exit")] == [0]
+    assert [record.exit.exit_code for record in read_log(log) if record.HasField("exit")] == [143]
+    assert any(record.HasField("preempting") for record in read_log(log))
 
 
 def test_an_env_that_the_signal_breaks_is_still_a_stop(cli, monkeypatch):
@@ -156,6 +160,7 @@ def test_an_env_that_the_signal_breaks_is_still_a_stop(cli, monkeypatch):
 
 
 @pytest.mark.parametrize("interrupted", [True, False], ids=["tee and Ctrl-C", "head"])
+@pytest.mark.slow
 def test_a_reader_that_has_gone_costs_nothing(interrupted):
     with background(*endless(trpo, total_timesteps=10**9 if interrupted else 500)) as process:
         assert process.stdout.readline() == "Run folder: run\n"
@@ -167,6 +172,7 @@ def test_a_reader_that_has_gone_costs_nothing(interrupted):
     assert interrupted or json.loads(Path("run/summary.json").read_text())["global_step"] >= 500
 
 
+@pytest.mark.slow
 def test_a_killed_worker_ends_the_run_and_a_rival_is_refused_until_then(cli):
     with background(*endless(ppo, vectorization="async", num_envs=3)) as process:
         wait_until(has_rows)
@@ -179,6 +185,7 @@ def test_a_killed_worker_ends_the_run_and_a_rival_is_refused_until_then(cli):
     assert cli(ppo, "--resume", "run", "--total-timesteps", checkpoint()["global_step"])[0] == 0
 
 
+@pytest.mark.slow
 def test_workers_that_hang_in_a_step_die_with_the_trainer_and_the_folder_is_free(cli):
     shutil.copy(ROOT / "tests/odd_envs.py", ".")
     with background(*endless(ppo, env_id="odd_envs:Hangs-v0", env_kwargs="{}", vectorization="async")) as process:

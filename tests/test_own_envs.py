@@ -82,10 +82,9 @@ def test_smallest_shapes_train(script):
 
 
 @pytest.mark.parametrize("env_id", ["CliffWalking-v1", "Blackjack-v1", "FrozenLake-v1"])
-def test_toy_text_runs_and_a_missing_time_limit_is_announced_once(script, env_id, cli):
-    status, output, _ = cli(script, *flags(tiny(script, env_id=env_id, env_kwargs="{}", eval_episodes=1)))
-    assert status == 0
-    assert output.count("cut at 1000 steps") == output.count("max_episode_steps") == (env_id != "FrozenLake-v1")
+def test_toy_text_runs_and_a_cut_is_announced_only_when_it_happens(script, env_id, recwarn):
+    train(script, env_id=env_id, env_kwargs="{}", eval_episodes=1)
+    assert any("cut at 1000 steps" in str(each.message) for each in recwarn) == (env_id == "CliffWalking-v1")
     assert max(row.get("charts/episodic_length", 0) for row in rows()) <= 1000
 
 

@@ -16,6 +16,7 @@ SHORT = ["--eval-episodes", "1", "--env-kwargs", '{"max_steps": 12}']
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_the_walkthrough(cli, monkeypatch):
     page = (ROOT / "docs/project.md").read_text()
     wrappers, export = blocks(page, "python")

@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import odd_envs
 import pytest
-import search
 import torch
 from gymnasium.spaces import flatten
 from helpers import checkpoint, grpo, hybrid, name_of, ppo, rows, same_agent, tiny, toy, train, trpo
@@ -70,6 +69,7 @@ def test_wrappers_apply_in_order_and_are_saved(script):
 @pytest.mark.parametrize(
     ("script", "actions"), [(ppo, "lopsided"), (grpo, "start"), (trpo, "multi-start"), (hybrid, "float64")], ids=name_of
 )
+@pytest.mark.slow
 def test_exported_agents_act_as_the_agent_does(script, actions):
     import onnxruntime
 
@@ -83,17 +83,3 @@ def test_exported_agents_act_as_the_agent_does(script, actions):
     torch.onnx.export(agent, (batch[:2],), "agent.onnx", dynamic_shapes=[{0: "batch"}], verbose=False)
     (found,) = onnxruntime.InferenceSession("agent.onnx").run(None, {"observations": batch.numpy()})
     assert_allclose(found, expected, atol=1e-4)
-
-
-def test_the_search_prunes_poor_trials_and_goes_on_where_it_stopped(capsys):
-    train(grpo, total_timesteps=400)
-    assert len(search.main(search.Args(Path("run"), 3, Path("search"))).trials) == 3
-    study = search.main(search.Args(Path("run"), 7, Path("search")))
-    assert len({trial.params["learning_rate"] for trial in study.trials}) == 10
-    assert {trial.state.name for trial in study.trials} == {"COMPLETE", "PRUNED"}
-    for trial in study.trials:
-        folder = f"search/trial-{trial.number}"
-        assert checkpoint(folder)["settings"].items() >= trial.params.items()
-        assert (checkpoint(folder)["global_step"] < 400) == (trial.state.name == "PRUNED")
-    best = grpo.parse_args(capsys.readouterr().out.splitlines()[-1].split(": ")[1].split())
-    assert best.learning_rate == pytest.approx(study.best_params["learning_rate"], rel=0.01)

@@ -13,7 +13,7 @@ import pytest
 import report
 import speed
 from gymnasium.envs.classic_control import CartPoleEnv
-from helpers import ROOT, grpo, python, rows, train
+from helpers import ROOT, grpo, needs_box2d, python, rows, train
 from scipy import stats
 
 
@@ -65,6 +65,16 @@ def test_unlike_runs_are_not_averaged_and_unfinished_ones_are_marked():
     assert [line.get_linestyle() for line in report.draw(groups, "steps").axes[0].lines] == ["--", "-", "-"]
 
 
+def test_a_repeated_seed_is_named_and_a_run_that_a_callback_ended_stands_apart(capsys):
+    write_run("runs/a", 1, 5, total_timesteps=100)
+    write_run("runs/b", 1, 7, total_timesteps=100)
+    assert labels() == {"a|$b": 1}
+    assert "two runs of a|$b have the seed 1" in capsys.readouterr().err
+    train(grpo, run_dir="more/whole")
+    grpo.train(replace(grpo.load_args("more/whole"), seed=2, run_dir="more/short"), lambda row: False)
+    assert labels("more") == {"grpo_cartpole": 1, "grpo_cartpole (ended early)": 1}
+
+
 def test_an_old_run_and_a_new_one_of_one_experiment_are_averaged(script):
     shutil.copytree(ROOT / "tests/format_1" / script.SCRIPT, "runs/old")
     script.train(replace(script.load_args("runs/old"), seed=2, run_dir="runs/new", max_memory_gb=2))
@@ -80,6 +90,7 @@ def test_a_bad_file_is_named_and_the_other_runs_are_reported(name, capsys):
     assert f"runs/bad/{name}" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_names_stay_text_in_any_locale():
     write_run("runs/a", 1, 1.234e-10)
     config = {"env_id": "Maze-v0", "exp_name": "é\n<b>*x*", "seed": 1}
@@ -170,7 +181,9 @@ def test_speed_marks_a_stopped_peers_ratio_as_a_bound():
     assert "**9.00** (8.00, 9.00, over 15.40)" in row(8, 9, 15.4)
 
 
+@needs_box2d
 @pytest.mark.parametrize("algorithm", ["ppo", "sac"])
+@pytest.mark.slow
 def test_a_race_ends_at_the_goal_or_at_the_limit(algorithm):
     task = "LunarLanderContinuous-v3"
     assert not speed.theirs_to_score(algorithm, task, goal=-1e9, our_seconds=0.001, seed=1)["stopped"]

@@ -29,8 +29,7 @@ def test_resume_extends_a_moved_run_and_drops_rows_past_the_checkpoint(script, c
     assert untimed_rows("moved")[: len(before)] == before
     assert steps == sorted(set(steps))
     counted = now["agent"]["observation_moments.count" if script is grpo else "return_moments.count"]
-    batches_per_rollout = script.Args.update_epochs if hasattr(script.Args, "recompute_adv") else 1
-    assert 200 <= steps[-1] == counted / batches_per_rollout
+    assert 200 <= steps[-1] == counted
     assert now["optimizer"]["state"][0]["step"] > 1.5 * saved["optimizer"]["state"][0]["step"]
     assert json.loads(contents("moved")["config.json"])["total_timesteps"] == 200
 

@@ -45,6 +45,16 @@ def test_a_resumed_run_on_an_oddly_named_env_keeps_its_wandb_id():
     assert len(set(ids)) == 1
 
 
+def test_the_callers_own_run_is_left_open_and_untouched():
+    with wandb.init(project="mine", config={"seed": 77}) as mine:
+        train(grpo, track=True)
+        assert wandb.run is mine
+        assert (dict(mine.config), "global_step" in dict(mine.summary)) == ({"seed": 77}, False)
+        mine.log({"still": 1})
+    assert len(logged()) == 2
+
+
+@pytest.mark.slow
 def test_no_api_key_is_explained_before_training(tmp_path):
     env = {name: value for name, value in os.environ.items() if name not in ("WANDB_MODE", "WANDB_API_KEY")}
     env |= {"HOME": str(tmp_path), "NETRC": str(tmp_path / "netrc"), "WANDB_BASE_URL": "http://127.0.0.1:9"}
@@ -57,6 +67,7 @@ def test_no_api_key_is_explained_before_training(tmp_path):
 
 
 @pytest.mark.parametrize("end", [0, -1])
+@pytest.mark.slow
 def test_the_sweeps_command_lines_train(end, cli):
     sweep = yaml.safe_load((ROOT / "benchmarks/sweep.yaml").read_text())
     assert Path(ppo.__file__).name == sweep["program"]
