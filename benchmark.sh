@@ -71,6 +71,10 @@ spaces  grpo-tuned   grpo_cartpole   Hopper-v5            $boxes $hops
 spaces  ppo          ppo_continuous  Taxi-v4              --total-timesteps 200000 $taxi --no-norm-obs --ent-coef 0.02
 spaces  trpo         trpo            Taxi-v4              --total-timesteps 300000 $taxi --gamma 0.98 --gae-lambda 0.9 --target-kl 0.02
 
+atari   pixels       ppo_pixels      ALE/Pong-v5
+atari   sticky       ppo_pixels      ALE/Pong-v5          --total-timesteps 750000 --sticky-actions
+atari   pixels       ppo_pixels      ALE/Breakout-v5      --total-timesteps 750000
+
 grpo    groups-1     grpo_cartpole   CartPole-v1          --n-groups 1
 grpo    groups-2     grpo_cartpole   CartPole-v1          --n-groups 2
 grpo    groups-3     grpo_cartpole   CartPole-v1          --n-groups 3
@@ -115,7 +119,7 @@ VARIANTS
 usage() {
     cat <<'USAGE'
 Usage: ./benchmark.sh [options] [-- flags for every run]        or: sbatch --array=0-N benchmark.sh [the same]
-  --set NAME       quick (default), landers, full, ablation, spaces, grpo, variants, hybrid, or all
+  --set NAME       quick (default), landers, full, ablation, spaces, grpo, variants, hybrid, atari, or all
   --rows REGEX     only the rows whose NAME/TASK matches, such as 'ppo/(Hopper|Ant)'
 Or, for an experiment of your own:
   --script FILE    such as ppo_continuous.py, or your edited copy

@@ -1171,6 +1171,8 @@ def make_agent(args: Args, num_steps: int | None = None, samples_per_step: int =
     with closing(_checked_env(args)) as env:
         rows = args.num_envs * (num_steps or time_limit(env) or DEFAULT_EPISODE_STEPS)
         require(args, f"from 1 to {rows}, the samples in a rollout", lambda x: x <= rows, "num_minibatches")
+        if len(shape := env.observation_space.shape or ()) > 1 and sorted(shape)[-2] >= 32:
+            _say(f"Observations of shape {shape} look like images, which ppo_pixels.py learns far better", sys.stderr)
         if (needed := _memory_gb(env, args, rows * samples_per_step)) > args.max_memory_gb:
             raise UsageError(
                 f"training on rollouts of {rows * samples_per_step:,} samples needs about {needed:,.1f} GB, past the"

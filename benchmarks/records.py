@@ -19,6 +19,7 @@ RETURN = "charts/episodic_return"
 CURVE_POINTS = 40
 X_LABELS = {"steps": "env steps", "seconds": "training seconds", "simulator_steps": "simulator steps"}
 SCRIPTS = "grpo_cartpole", "ppo_continuous", "trpo", "hybrid_grpo"
+SHORT_SCRIPTS = "grpo_language", "ppo_pixels"
 # These do not change what a run learns.
 NOT_SETTINGS = {"run_dir", "resume", "evaluate", "capture_video", "render", "track", "versions"}
 NOT_SETTINGS |= {"wandb_project_name", "wandb_entity", "eval_every", "log_info", "max_memory_gb"}
@@ -87,6 +88,8 @@ def ended_early(run: Record) -> bool:
 
 def comparable(settings: dict[str, Any]) -> dict[str, Any]:
     """With the settings that the run lacks filled in, by the scripts' own rule. A renamed copy is read as PPO."""
+    if settings.get("script") in SHORT_SCRIPTS:
+        return {name: value for name, value in settings.items() if name not in NOT_SETTINGS}
     script = importlib.import_module(settings["script"] if settings.get("script") in SCRIPTS else "ppo_continuous")
     filled = {name: value for name, value in script._fill_settings(settings).items() if name not in NOT_SETTINGS}
     # Seeds that each continue their own seed of one experiment are one experiment too.

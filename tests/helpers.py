@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import tyro
 from torch import nn
 
 import grpo_cartpole as grpo
@@ -66,6 +67,12 @@ def flags(settings):
 
 def train(script, **settings):
     return script.train(script.Args(**tiny(script, **settings)))
+
+
+def parse(file, words):
+    """A script's or a tool's settings, from its command line."""
+    module = importlib.import_module(Path(file).stem)
+    return module.parse_args(words) if hasattr(module, "parse_args") else tyro.cli(module.Args, args=words)
 
 
 def brief(script, **settings):

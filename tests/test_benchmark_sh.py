@@ -1,6 +1,5 @@
 """benchmark.sh, run as a user runs it."""
 
-import importlib
 import json
 import os
 import shlex
@@ -8,11 +7,12 @@ import shutil
 import signal
 import subprocess
 import sys
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
 import records
-from helpers import CONSTANT, MATCH, ROOT, background, checkpoint, has_rows, rows, session_processes, wait_until
+from helpers import CONSTANT, MATCH, ROOT, background, checkpoint, has_rows, parse, rows, session_processes, wait_until
 from wandb_log import read_log
 
 RUNNER = ROOT / "benchmark.sh"
@@ -31,7 +31,7 @@ def test_every_row_is_a_valid_command_with_a_folder_of_its_own():
     lines = benchmark("--set", "all", "--seeds=4,5", "--steps", "1e3", "--out", "my $runs", "--dry-run").stdout
     folders = set()
     for number, (index, _, file, *words) in enumerate(map(shlex.split, lines.splitlines())):
-        args = importlib.import_module(Path(file).stem).parse_args(words)
+        args = parse(file, words)
         assert (int(index), args.total_timesteps, args.seed in (4, 5)) == (number, 1000, True)
         assert args.run_dir.startswith("my $runs/")
         folders.add(args.run_dir)
@@ -45,9 +45,9 @@ def test_recorded_results_have_the_settings_that_their_rows_give_today(path):
     today = {}
     for line in benchmark("--set", path.stem, "--seeds", "1", "--dry-run").stdout.splitlines():
         _, _, file, *words = shlex.split(line)
-        script = importlib.import_module(Path(file).stem)
-        args = script.parse_args(words)
-        today[args.env_id, args.exp_name] = records.comparable(script.plain_settings(args) | {"script": script.SCRIPT})
+        args = parse(file, words)
+        settings = json.loads(json.dumps(asdict(args))) | {"script": Path(file).stem}
+        today[args.env_id, args.exp_name] = records.comparable(settings)
     groups = records.group(records.read_source(path))
     recorded = {row: runs[0]["settings"] | {"seed": 1} for row, runs in groups.items()}
     assert recorded == today
@@ -83,7 +83,7 @@ def test_a_slurm_task_takes_one_run_of_your_own_experiment(monkeypatch):
     monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "3")
     line = benchmark("--script", "trpo", "--name", "x", "--env-ids", "A-v0", "B-v0", "--dry-run", "--", "--no-norm-obs")
     index, _, file, *words = shlex.split(line.stdout)
-    args = importlib.import_module(Path(file).stem).parse_args(words)
+    args = parse(file, words)
     assert (index, args.env_id, args.seed, args.norm_obs) == ("3", "B-v0", 2, False)
 
 
