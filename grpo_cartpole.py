@@ -897,8 +897,8 @@ class _Named:
 class Args(Settings, _Named):
     """Train a GRPO agent."""
 
-    vectorization: Literal["auto", "sync", "async", "envpool"] = "auto"
-    """auto: an env's NumPy-batched form if usable, else sync; async: a process per env; envpool: C++ on all cores"""
+    vectorization: Literal["auto", "sync", "async", "native", "envpool"] = "auto"
+    """auto: sync, or Gymnasium's batched CartPole; async: a process per env; native: your batched env; envpool: C++"""
     cuda: bool = False
     """put the networks on the GPU"""
     exp_name: str = SCRIPT
@@ -1164,33 +1164,41 @@ def make_envs(args: Args) -> gym.vector.VectorEnv:
 
 def vectorize(args: Args, make_one: Callable[[], gym.Env], allow_native: bool) -> gym.vector.VectorEnv:
     """`num_envs` copies of the env. In every mode, the step after an episode's last one resets that copy."""
-
-    def is_as_registered() -> bool:
-        """A batched form may stand in only for an env that `make_env` has left as it found it."""
-        with closing(open_env(args)) as registered:
-            expected = _fingerprint(registered)
-        with closing(make_one()) as made:
-            return _fingerprint(made) == expected
-
-    if args.vectorization == "envpool" and not is_as_registered():
-        raise UsageError("EnvPool would ignore what `make_env` or --wrappers adds to the env: use --vectorization sync")
-    if args.vectorization == "envpool":
-        with closing(open_env(args)) as env:
-            return EnvPool(args, env)
-    if args.vectorization == "async":
-        trainer = os.getpid()
-        return _AsyncEnvs([lambda: _as_worker(make_one, trainer)] * args.num_envs)
-    # Only Gymnasium's own batched envs are sure to match their single form and to reset on the next step.
+    mode = args.vectorization
     with closing(make_one()) as env:
-        native = str(getattr(env.unwrapped.spec, "vector_entry_point", "")).startswith("gymnasium.envs.classic_control")
-    if args.vectorization == "auto" and allow_native and native and args.env_kwargs == "{}" and is_as_registered():
-        return _Batched(gym.make_vec(args.env_id, args.num_envs, "vector_entry_point"))
+        batched_form = getattr(env.unwrapped.spec, "vector_entry_point", None)
+    if mode == "native" and not allow_native:
+        raise UsageError("a batched env cannot share a start or try an action: use --vectorization sync")
+    if mode in ("native", "envpool") and not _is_as_registered(args, make_one):
+        ignored = "what `make_env`, --wrappers or --action-mask adds to the env"
+        raise UsageError(f"{'EnvPool' if mode == 'envpool' else 'A batched env'} would ignore {ignored}: use sync mode")
+    if mode == "auto" and allow_native and batched_form and _is_as_registered(args, make_one):
+        # Only Gymnasium's own are sure to match their single form.
+        if str(batched_form).startswith("gymnasium.envs.classic_control") and args.env_kwargs == "{}":
+            mode = "native"
+        else:
+            _say(f"{args.env_id} has a batched form, which --vectorization native would use", sys.stderr)
+    if mode in ("native", "envpool"):
+        with closing(open_env(args)) as env:
+            return _Native(args, env) if mode == "native" else EnvPool(args, env)
+    if mode == "async":
+        return _AsyncEnvs([partial(_as_worker, make_one, os.getpid())] * args.num_envs)
     return _SyncEnvs([make_one] * args.num_envs, copy=False)
+
+
+def _is_as_registered(args: Args, make_one: Callable[[], gym.Env]) -> bool:
+    """Whether `make_env` leaves the env as it finds it, apart from what differs between any two fresh ones."""
+    prints = []
+    for make in make_one, partial(open_env, args), partial(open_env, args):
+        with closing(make()) as env:
+            prints.append(_fingerprint(env))
+    same = all(made == first or first != second for made, first, second in zip(*prints, strict=False))
+    return same and len(prints[0]) == len(prints[1])
 
 
 def _fingerprint(env: gym.Env) -> list[Any]:
     """The class and attributes of a fresh env and of each wrapper on it, less the plumbing that this file adds."""
-    while type(env) is OneEpisode or (type(env) is FlatEnv and not env.masked):
+    while type(env) is OneEpisode or type(env) is FallbackLimit or (type(env) is FlatEnv and not env.masked):
         env = env.env
     parts: list[Any] = [type(env)]
     for name, value in vars(env).items():
@@ -1263,6 +1271,31 @@ class _Batched(gym.vector.VectorWrapper):
     set_attr = get_attr = call
 
 
+class _Native(_Batched):
+    """The env's own `vector_entry_point`, held to what its single form promises."""
+
+    def __init__(self, args: Args, env: gym.Env) -> None:
+        with _explaining_mistakes(args) as keywords:
+            envs = gym.make_vec(args.env_id, args.num_envs, "vector_entry_point", **keywords)
+        if envs.metadata.get("autoreset_mode") != gym.vector.AutoresetMode.NEXT_STEP:
+            raise UsageError('the batched env must reset on the next step, and say so in metadata["autoreset_mode"]')
+        spaces = envs.single_observation_space, envs.single_action_space
+        if spaces != (single := (env.observation_space, env.action_space)):
+            raise UsageError(f"the batched env has the spaces {spaces}, but its single form has {single}")
+        super().__init__(envs if is_flat(env.observation_space) else gym.wrappers.vector.FlattenObservation(envs))
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict]:
+        self.ended = np.zeros(self.num_envs, bool)
+        return self.env.reset(seed=seed, options=options)
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict]:
+        observations, rewards, terminated, truncated, info = self.env.step(actions)
+        if rewards[self.ended].any():
+            raise RunError("the batched env paid a reward on the step after an ending, which must only reset that copy")
+        self.ended = terminated | truncated
+        return observations, rewards.copy(), terminated, truncated, copy.deepcopy(info)  # it may reuse its arrays
+
+
 class EnvPool(_Batched):
     """EnvPool takes seeds only when a pool is built, so a seeded reset builds a new one."""
 
@@ -1277,7 +1310,8 @@ class EnvPool(_Batched):
             raise UsageError(f"EnvPool has no {args.env_id} with flat observations: use --vectorization sync")
         if env_keywords(args.env_kwargs).keys() - {"max_episode_steps"}:
             raise UsageError("EnvPool's keywords differ from Gymnasium's: --env-kwargs may set only max_episode_steps")
-        self.build = partial(envpool.make_gymnasium, args.env_id, max_episode_steps=time_limit(env))
+        limit = time_limit(env) or DEFAULT_EPISODE_STEPS
+        self.build = partial(envpool.make_gymnasium, args.env_id, max_episode_steps=limit)
         env.reset(seed=0)
         ours, theirs = map(_varying_inputs, [gym.vector.SyncVectorEnv([lambda: env]), self.build(num_envs=16, seed=0)])
         if ours.shape != theirs.shape or (ours & ~theirs).mean() > 0.05:

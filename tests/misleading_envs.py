@@ -32,6 +32,15 @@ class Awakes(Sides):
         return np.float32([self.side * (self.shown > 150), 1])
 
 
+class Fleeting(Sides):
+    """The side is drawn once an episode, and shown only at its start."""
+
+    def draw(self):
+        if self.t == 0:
+            return super().draw()
+        return np.zeros(2, np.float32), {}
+
+
 class Payday(Sides):
     """Only step 200 pays: 1 for the side that it shows, else 0.8."""
 
@@ -138,6 +147,6 @@ def skip_frames(env):
     return gym.wrappers.MaxAndSkipObservation(env, 4)
 
 
-for kind in Gauges, Awakes, Payday, Errands, Ordered, Strays, Wordy, Wins, Goal, Parent:
+for kind in Gauges, Awakes, Fleeting, Payday, Errands, Ordered, Strays, Wordy, Wins, Goal, Parent:
     gym.register(f"{kind.__name__}-v0", kind, max_episode_steps=200, disable_env_checker=True)
 gym.register("Frames-v0", Frames)

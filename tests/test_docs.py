@@ -60,7 +60,7 @@ def test_pseudocode_names_real_functions(script):
 
 def test_the_worked_example(cli, capsys, monkeypatch):
     page = ROOT / "docs/your-own-env.md"
-    env_module, program, _ = blocks(page.read_text(), "python")
+    env_module, program, *_ = blocks(page.read_text(), "python")
     Path("my_envs.py").write_text(env_module)
     monkeypatch.setattr(sys, "path", sys.path.copy())
     assert cli(grpo, *commands(blocks(page.read_text(), "sh")[0])[0][2:])[0] == 0
