@@ -71,9 +71,9 @@ spaces  grpo-tuned   grpo_cartpole   Hopper-v5            $boxes $hops
 spaces  ppo          ppo_continuous  Taxi-v4              --total-timesteps 200000 $taxi --no-norm-obs --ent-coef 0.02
 spaces  trpo         trpo            Taxi-v4              --total-timesteps 300000 $taxi --gamma 0.98 --gae-lambda 0.9 --target-kl 0.02
 
-atari   pixels       ppo_pixels      ALE/Pong-v5
-atari   sticky       ppo_pixels      ALE/Pong-v5          --total-timesteps 750000 --sticky-actions
-atari   pixels       ppo_pixels      ALE/Breakout-v5      --total-timesteps 750000
+pong    pixels       ppo_pixels      ALE/Pong-v5
+atari   sticky       ppo_pixels      ALE/Pong-v5          --total-timesteps 1500000 --sticky-actions
+atari   pixels       ppo_pixels      ALE/Breakout-v5      --total-timesteps 1500000
 
 grpo    groups-1     grpo_cartpole   CartPole-v1          --n-groups 1
 grpo    groups-2     grpo_cartpole   CartPole-v1          --n-groups 2
@@ -119,7 +119,7 @@ VARIANTS
 usage() {
     cat <<'USAGE'
 Usage: ./benchmark.sh [options] [-- flags for every run]        or: sbatch --array=0-N benchmark.sh [the same]
-  --set NAME       quick (default), landers, full, ablation, spaces, grpo, variants, hybrid, atari, or all
+  --set NAME       quick (default), landers, full, ablation, spaces, grpo, variants, hybrid, pong, atari, or all
   --rows REGEX     only the rows whose NAME/TASK matches, such as 'ppo/(Hopper|Ant)'
 Or, for an experiment of your own:
   --script FILE    such as ppo_continuous.py, or your edited copy
@@ -133,7 +133,8 @@ With either:
   --track          log to wandb, grouped by row and tagged with the commit
   --dry-run        print each run's array index and command, and run nothing
 Finished runs are skipped and interrupted ones resumed, unless their settings differ from the command's.
-Set PYTHON to choose the interpreter. The spaces, grpo and variants sets need EnvPool, and landers and spaces Box2D.
+Set PYTHON to choose the interpreter. The spaces, grpo and variants sets need EnvPool, landers and spaces Box2D,
+and pong and atari ale-py.
 USAGE
 }
 

@@ -9,7 +9,7 @@ Each iteration:
   3. Make the tokens of the better completions likelier, within a clip range.
 
 Paper: Shao et al. 2024 (DeepSeekMath), arXiv 2402.03300. Departures: the loss is a mean over all tokens and has no KL
-term, unless you give `--loss-mean episode` and `--kl-coef`. It has an entropy bonus, and the embeddings are frozen.
+term, unless you give `--loss-mean episode` and `--kl-coef`. It adds a capped entropy bonus, and freezes the embeddings.
 
 Shapes: G prompts, N completions of up to T tokens, V tokens in the vocabulary. Start at `iterate`.
 """
@@ -35,6 +35,7 @@ from tqdm import tqdm
 __all__ = ["Args", "RunError", "UsageError", "main", "train"]
 SCRIPT = "grpo_language"
 ENDED = -1  # stands in for the tokens after a completion's end-of-sequence token
+MAX_ENTROPY = 0.5  # a token earns no more bonus past this, or rambling would pay better than the task
 TIED = """Every group has tied for 10 iterations, so nothing can be learned: GRPO needs rewards that differ.
 Unless the task is solved, give partial credit in `reward`, or raise --temperature, --ent-coef or --max-new-tokens."""
 
@@ -47,7 +48,7 @@ class Args:
     """sort, larger, count (with --max-new-tokens 20), or a module with problem(rng) and reward(completion, answer)"""
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """a causal language model: its name on the Hugging Face hub, or a folder"""
-    iterations: int = 45
+    iterations: int = 50
     """rounds of sampling and updating"""
     n_groups: int = 6
     """prompts in each iteration"""
@@ -68,7 +69,7 @@ class Args:
     kl_coef: float = 0.0
     """weight of the KL from the model that the run started with; higher stays nearer to it"""
     ent_coef: float = 0.08
-    """weight of the entropy bonus; higher keeps a group's completions different"""
+    """weight of the bonus for a token's entropy, up to half a nat; higher keeps a group's completions different"""
     update_epochs: int = 1
     """gradient steps on each iteration's completions"""
     learning_rate: float = 2e-5
@@ -118,9 +119,9 @@ def count_problem(rng: random.Random) -> tuple[str, list[int]]:
 
 
 def numbers_reward(completion: str, answer: list[int]) -> float:
-    """The share of numbers in their right place. Anything more that is written lowers it, so 1 is exactly right."""
-    right = sum(found == str(number) for found, number in zip(re.findall(r"\d+", completion), answer, strict=False))
-    return right / max(len(re.split(r"\W+", completion.lstrip())), len(answer))
+    """The share of numbers in their right place. Text before the first number is free, and any more after it costs."""
+    words = re.split(r"\W+", re.sub(r"^\D+", "", completion))
+    return sum(word == str(number) for word, number in zip(words, answer, strict=False)) / max(len(words), len(answer))
 
 
 class Task:
@@ -128,7 +129,7 @@ class Task:
 
     def __init__(self, name: str) -> None:
         built_in = {"sort": sort_problem, "larger": larger_problem, "count": count_problem}
-        self.name, self.functions = name, {"problem": built_in.get(name), "reward": numbers_reward}
+        self.name, self.functions = name, dict[str, Any](problem=built_in.get(name), reward=numbers_reward)
         if name not in built_in:
             sys.path.append(str(Path.cwd()))
             try:
@@ -254,9 +255,8 @@ def iterate(policy: Policy, reference: Policy, optimizer: Any, task: Task, rng: 
             old = new.detach()
             anchor = reference.log_probs(prompts, groups, tokens)[0] if args.kl_coef else old
         losses = grpo_losses(new, old, anchor, advantages.view(-1, 1).to(new), real, args)
-        losses["entropy"] = entropy[real].mean()
-        loss = losses["policy_loss"] + args.kl_coef * losses.get("reference_kl", 0) - args.ent_coef * losses["entropy"]
-        loss.backward()
+        losses["entropy"], bonus = entropy[real].mean(), entropy[real].clamp(max=MAX_ENTROPY).mean()
+        (losses["policy_loss"] + args.kl_coef * losses.get("reference_kl", 0) - args.ent_coef * bonus).backward()
         if not torch.nn.utils.clip_grad_norm_(policy.parameters(), 1.0, foreach=True).isfinite():
             raise RunError("NaN or infinite gradient: lower --learning-rate")
         optimizer.step()

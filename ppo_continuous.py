@@ -25,6 +25,7 @@ import json
 import math
 import pkgutil
 import random
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
@@ -739,7 +740,7 @@ def _flatten(space: gym.Space, observation: Any, used: bool = True) -> np.ndarra
             return np.concatenate([_flatten(*pair, used) for pair in zip(space, observation, strict=True)])
         one_hot = isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete)
         if used and one_hot and np.reshape(observation, space.shape or ()).astype(space.dtype) not in space:
-            gym.logger.warn(f"the env observed {observation}, outside {space}: widen that space", category=Misread)
+            warnings.warn(f"the env observed {observation}, outside {space}: widen that space", Misread, stacklevel=1)
         return np.asarray(gym.spaces.flatten(space, observation), np.float64).reshape(gym.spaces.flatdim(space))
     except (ValueError, TypeError, LookupError):
         found = f"an array of shape {observation.shape}" if isinstance(observation, np.ndarray) else repr(observation)
@@ -826,7 +827,6 @@ import threading
 import time
 import traceback
 import uuid
-import warnings
 import zipfile
 from collections.abc import Iterable
 from contextlib import ExitStack, closing, contextmanager, suppress

@@ -5,7 +5,7 @@
 
 The loop and the maths are those of ppo_continuous.py (Schulman et al. 2017, arXiv 1707.06347). Pixels change this:
   1. Frames are shrunk, and the last four are stacked, which shows what moves.
-  2. Each pixel is standardised on its own, which removes the background and makes a small ball stand out.
+  2. Each pixel's running mean is subtracted, which removes the background. One spread then scales them all.
   3. The actor and the critic share a small convolutional trunk, whose weights Muon trains (Jordan et al. 2024).
   4. In an Atari game, a lost life ends the episode for the advantages. Logged returns are whole games.
 
@@ -48,21 +48,21 @@ class Args:
     """weight of the critic's loss"""
     max_grad_norm: float = 0.5
     """longer gradients are shortened to this length"""
-    update_epochs: int = 2
+    update_epochs: int = 3
     """passes over each batch; more learns more per step and takes longer"""
     num_minibatches: int = 4
     """gradient steps per pass"""
     learning_rate: float = 1e-3
     """Adam's step size, for the heads and the biases; it falls linearly to 0 over the run"""
-    muon_rate: float = 0.015
+    muon_rate: float = 0.02
     """Muon's step size, for the trunk's weights; it falls in the same way"""
     gamma: float = 0.99
     """discount per step; nearer 1 looks further ahead"""
-    gae_lambda: float = 0.95
+    gae_lambda: float = 0.9
     """0 trusts the critic (less noise), 1 trusts the rewards that followed (less bias)"""
     num_envs: int = 16
     """envs played side by side"""
-    num_steps: int = 32
+    num_steps: int = 64
     """steps per env in each iteration"""
     image_size: int = 42
     """frames are resized to this many pixels square, at least 24; the standard is 84"""
@@ -267,7 +267,7 @@ class Muon(torch.optim.Optimizer):
             weight -= self.param_groups[0]["lr"] * matrix.view(weight.shape)
 
 
-def make_optimizers(agent: "Agent", args: Args) -> list[torch.optim.Optimizer]:
+def make_optimizers(agent: "Agent", args: Args) -> list[Any]:
     matrices = [weight for weight in agent.trunk.parameters() if weight.ndim > 1]
     rest = [weight for weight in agent.parameters() if weight not in set(matrices)]
     return [torch.optim.Adam(rest, args.learning_rate, eps=1e-5, fused=True), Muon(matrices, {"lr": args.muon_rate})]
@@ -282,24 +282,24 @@ class Agent(nn.Module):
         self.space, self.device = envs.single_action_space, torch.device("cuda" if args.cuda else "cpu")
         example, width = stack(np.zeros((1, *envs.single_observation_space.shape), np.float32)), args.channels
         self.trunk, hidden_dim = nn.Sequential(), 8 * width
-        for sizes in (example.shape[-1], width, 6, 3), (width, 2 * width, 3, 2), (2 * width, 2 * width, 3, 1):
-            self.trunk.extend([nn.Conv2d(*sizes), nn.ReLU(inplace=True)])  # in, out, kernel, stride
+        for sizes in (example.shape[-1], width, 4), (width, 2 * width, 4), (2 * width, 2 * width, 3):
+            self.trunk.extend([nn.Conv2d(*sizes, stride=2), nn.ReLU(inplace=True)])  # channels in and out, kernel
         flat = self.trunk(example.movedim(-1, 1)).numel()
         self.trunk.extend([nn.Flatten(), nn.Linear(flat, hidden_dim), nn.LayerNorm(hidden_dim), nn.ReLU()])
         self.actor, self.critic = nn.Linear(hidden_dim, gym.spaces.flatdim(self.space)), nn.Linear(hidden_dim, 1)
+        gains: dict[nn.Module, float] = {self.actor: 0.01, self.critic: 1.0}
         for layer in self.modules():
             if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
-                nn.init.orthogonal_(layer.weight, {self.actor: 0.01, self.critic: 1.0}.get(layer, math.sqrt(2)))
+                nn.init.orthogonal_(layer.weight, gains.get(layer, math.sqrt(2)))
                 nn.init.zeros_(layer.bias)
         self.log_std = nn.Parameter(torch.full([self.actor.out_features], math.log(0.5)))  # for Box actions
         self.observation_moments, self.return_moments = RunningMoments(*example.shape[1:]), RunningMoments()
         self.to(self.device)
 
     def normalize(self, observations: Tensor) -> Tensor:
-        """A pixel that hardly varies is divided by at least a tenth of the typical spread."""
-        variance = self.observation_moments.std.square()
-        scale = (variance + 0.01 * variance.mean() + 1e-4).rsqrt()
-        return observations.to(scale).sub_(self.observation_moments.mean).mul_(scale).clamp_(-10, 10)
+        """A spread for each pixel would magnify those that hardly vary. The 1 is a grey level, for a still picture."""
+        scale = (self.observation_moments.std.square().mean() + 1).rsqrt()
+        return observations.to(scale).sub_(self.observation_moments.mean).mul_(scale)
 
     def forward(self, inputs: Tensor) -> tuple[distributions.Distribution, Tensor]:
         """The policy and V(s), for inputs (..., S, S, K * C)."""
@@ -350,15 +350,15 @@ class Frames(gym.ObservationWrapper):
         super().__init__(env)
         space: Any = env.observation_space
         self.size, self.channel_axis = args.image_size, 0 if len(space.shape) == 3 and space.shape[-1] > 4 else 2
-        self.low, self.high = (space.low.min(), space.high.max()) if space.is_bounded() else (0, 1)
+        self.low, self.high = (float(space.low.min()), float(space.high.max())) if space.is_bounded() else (0, 1)
         self.mode = "RGB" if args.color is not False and np.atleast_3d(space.low).shape[self.channel_axis] > 1 else "L"
         self.observation_space = gym.spaces.Box(0, 255, (self.size, self.size, len(self.mode)), np.uint8)
 
     def observation(self, observation: Any) -> np.ndarray:
         pixels = np.moveaxis(np.atleast_3d(observation), self.channel_axis, 2)
         check_finite(observation=pixels)
-        levels = ((pixels.astype(np.float32) - self.low) * (255 / (float(self.high) - self.low))).round()
-        self.image = Image.fromarray(levels.clip(0, 255).astype(np.uint8).squeeze())
+        levels = ((pixels.astype(np.float32) - self.low) * (255 / (self.high - self.low))).round()
+        self.image: Any = Image.fromarray(levels.clip(0, 255).astype(np.uint8).squeeze())
         return np.atleast_3d(self.image.convert(self.mode).resize((self.size, self.size), Image.Resampling.BOX))
 
 

@@ -15,7 +15,7 @@ import mujoco
 import numpy as np
 import torch
 import tyro
-from sb3_contrib import TRPO
+from sb3_contrib import TRPO, RecurrentPPO
 from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
@@ -110,8 +110,10 @@ def make_peer(algorithm: str, env_id: str, seed: int, num_envs: int = 1, normali
     torch.set_num_threads(1)
     mujoco.set_mju_user_warning(lambda message: "settotalmass" in message or print(message))
     envs = make_vec_env(lambda: gym.make(env_id), num_envs, seed)
-    envs = VecNormalize(envs, gamma=kwargs.get("gamma", 0.99)) if normalize else envs
-    return {"ppo": PPO, "trpo": TRPO, "sac": SAC}[algorithm]("MlpPolicy", envs, seed=seed, device="cpu", **kwargs)
+    boxed = isinstance(envs.observation_space, gym.spaces.Box)
+    envs = VecNormalize(envs, norm_obs=boxed, gamma=kwargs.get("gamma", 0.99)) if normalize else envs
+    kind = {"ppo": PPO, "trpo": TRPO, "sac": SAC, "lstm": RecurrentPPO}[algorithm]
+    return kind("MlpLstmPolicy" if algorithm == "lstm" else "MlpPolicy", envs, seed=seed, device="cpu", **kwargs)
 
 
 def evaluate(peer: Any, env_id: str, episodes: int = 20) -> np.ndarray:
@@ -122,27 +124,32 @@ def evaluate(peer: Any, env_id: str, episodes: int = 20) -> np.ndarray:
     normalizer = peer.get_vec_normalize_env()
     for episode, seed in enumerate(evaluation_seeds(peer.seed, episodes)):
         observation, _ = env.reset(seed=seed)
-        terminated = truncated = False
+        terminated, truncated, memory = False, False, None
         while not (terminated or truncated):
             inputs = normalizer.normalize_obs(observation) if normalizer else observation
-            action, _ = peer.predict(inputs, deterministic=True)
-            observation, reward, terminated, truncated, _ = env.step(action)
+            action, memory = peer.predict(inputs, memory, deterministic=True)
+            observation, reward, terminated, truncated, _ = env.step(action[()])
             returns[episode] += float(reward)
     return returns
+
+
+def write_run(peer: Any, recorder: Recorder, config: dict[str, Any], folder: Path) -> None:
+    """Evaluate the peer, and write what report.py reads."""
+    returns = evaluate(peer, config["env_id"])
+    summary = {"global_step": peer.num_timesteps, "train_seconds": recorder.seconds}
+    summary |= {"eval_return_mean": returns.mean(), "eval_return_std": returns.std()}
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config, default=str))
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in recorder.rows))
+    (folder / "summary.json").write_text(json.dumps(summary))
+    print(f"Evaluation: mean return {returns.mean():.1f} ± {returns.std():.1f} over {len(returns)} episodes")
 
 
 def main(args: Args) -> None:
     args.run_dir.mkdir(parents=True)
     peer = make_peer(args.algorithm, args.env_id, args.seed)
     peer.learn(10**9, callback=(recorder := Recorder(args.seconds)))
-    returns = evaluate(peer, args.env_id)
-    summary = {"global_step": peer.num_timesteps, "train_seconds": recorder.seconds}
-    summary |= {"eval_return_mean": returns.mean(), "eval_return_std": returns.std()}
-    config = asdict(args) | {"exp_name": f"sb3-{args.algorithm}"}
-    (args.run_dir / "config.json").write_text(json.dumps(config, default=str))
-    (args.run_dir / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in recorder.rows))
-    (args.run_dir / "summary.json").write_text(json.dumps(summary))
-    print(f"Evaluation: mean return {returns.mean():.1f} ± {returns.std():.1f} over {len(returns)} episodes")
+    write_run(peer, recorder, asdict(args) | {"exp_name": f"sb3-{args.algorithm}"}, args.run_dir)
 
 
 if __name__ == "__main__":

@@ -45,7 +45,13 @@ def suggest(trial: optuna.Trial) -> dict[str, Any]:
     }
 
 
-def objective(trial: optuna.Trial, script: Any, base: dict[str, Any], out: Path) -> float:
+def changed(base: Any, **changes: Any) -> Any:
+    """Unlike `replace`, this names each setting, so a fine-tuned run does not take back those of its source."""
+    settings = {each.name: getattr(base, each.name) for each in fields(base) if each.name != "resume"}
+    return type(base)(**settings | changes)
+
+
+def objective(trial: optuna.Trial, script: Any, base: Any, out: Path) -> float:
     returns: list[float] = []
     reported, pruned = 0, False
 
@@ -54,15 +60,15 @@ def objective(trial: optuna.Trial, script: Any, base: dict[str, Any], out: Path)
         nonlocal reported, pruned
         if "charts/episodic_return" in row:
             returns.append(row["charts/episodic_return"])
-        stage = int(STAGES * row["global_step"] / base["total_timesteps"])
+        stage = int(STAGES * row["global_step"] / base.total_timesteps)
         if returns and reported < stage < STAGES:
             trial.report(statistics.fmean(returns), stage)
             returns.clear()
             reported, pruned = stage, trial.should_prune()
         return not pruned
 
-    own = {"seed": FIRST_SEED + trial.number, "run_dir": str(out / f"trial-{trial.number}")}
-    summary = script.train(script.Args(**base | suggest(trial) | own), watch)
+    run_dir = str(out / f"trial-{trial.number}")
+    summary = script.train(changed(base, **suggest(trial), seed=FIRST_SEED + trial.number, run_dir=run_dir), watch)
     if pruned:
         raise optuna.TrialPruned
     return summary["eval_return_mean"]
@@ -87,10 +93,7 @@ def load_script(args: Args) -> Any:
 
 def main(args: Args) -> optuna.Study:
     script = load_script(args)
-    saved = script.load_args(args.run)
-    # Named one by one, a fine-tuned run's settings are not replaced by those of the run that it started from.
-    base = {each.name: getattr(saved, each.name) for each in fields(saved) if each.name != "resume"}
-    base |= {"eval_every": 0, "capture_video": False, "render": False}
+    base = changed(script.load_args(args.run), eval_every=0, capture_video=False, render=False)
     args.out.mkdir(parents=True, exist_ok=True)
     study = optuna.create_study(
         storage=f"sqlite:///{args.out / 'study.db'}",
@@ -99,8 +102,8 @@ def main(args: Args) -> optuna.Study:
         direction="maximize",
         pruner=optuna.pruners.MedianPruner(n_startup_trials=3),
     )
-    searched = script.plain_settings(script.Args(**base)) | {"script": script.__file__, "seed": None}
-    if study.trials and study.user_attrs.get("searched") != searched:
+    searched = script.plain_settings(base) | {"script": script.__file__, "seed": None}
+    if study.trials and study.user_attrs.get("searched", searched) != searched:
         sys.exit(f"Error: {args.out} holds a search of another task, script or settings: choose another --out")
     study.set_user_attr("searched", searched)
     study.sampler = optuna.samplers.TPESampler(seed=len(study.trials))

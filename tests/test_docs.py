@@ -14,12 +14,20 @@ import speed
 import tyro
 from helpers import ROOT, SCRIPTS, blocks, commands, grpo
 
+import grpo_language
+import ppo_pixels
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_commands_are_valid():
     texts = [block for page in PAGES for block in blocks(page.read_text(), "sh")]
-    texts += [line for script in SCRIPTS for line in script.__doc__.splitlines() if line.startswith("    python ")]
+    texts += [
+        line
+        for script in [*SCRIPTS, grpo_language, ppo_pixels]
+        for line in script.__doc__.splitlines()
+        if line.startswith("    python ")
+    ]
     checked = 0
     for program, *words in filter(None, commands("\n".join(texts))):
         if program == "python" and words[0].endswith(".py"):
@@ -70,7 +78,7 @@ def test_the_worked_example(cli, capsys, monkeypatch):
 
 def test_tables_come_from_the_recorded_results():
     docs, results = "".join(page.read_text() for page in PAGES), ROOT / "benchmarks/results"
-    records = list(results.glob("*.jsonl"))
+    records = list(results.rglob("*.jsonl"))
     assert records
     for path in records:
         assert report.table(report.group(report.read_source(path))) in docs, path.name

@@ -109,7 +109,7 @@ def test_advantages_against_scipy_and_ties_despite_rounding():
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("loss_mean", "loss_type"), [("step", "dapo"), ("episode", "grpo")])
-def test_two_epochs_losses_and_gradients_against_trl_on_the_same_completions(small, loss_mean, loss_type):
+def test_two_epochs_losses_and_gradients_against_trl_on_the_same_completions(small, loss_mean, loss_type, monkeypatch):
     import datasets
     import trl
 
@@ -118,6 +118,7 @@ def test_two_epochs_losses_and_gradients_against_trl_on_the_same_completions(sma
     )
     policy, reference = language.Policy("tiny", 1.3), language.Policy("tiny", 1.3).requires_grad_(False)
     reference.model.lm_head.weight *= 0.8
+    monkeypatch.setattr(language, "MAX_ENTROPY", 2.73)  # which about half of this model's tokens pass
     write_task("len(set(completion))", "'7' * rng.randint(1, 30), 0")
     sample, drawn, steps = policy.sample, [], []
     policy.sample = lambda *given: drawn.extend([*given[:2], *sample(*given)]) or drawn[2:]
@@ -136,7 +137,7 @@ def test_two_epochs_losses_and_gradients_against_trl_on_the_same_completions(sma
 
     prompts, groups, tokens, texts = drawn
     config = {"loss_type": loss_type, "beta": 0.3, "epsilon": 0.02, "epsilon_high": 0.04, "temperature": 1.3}
-    config |= {"entropy_coef": args.ent_coef, "use_bias_correction_kl": False, "use_cpu": True, "bf16": False}
+    config |= {"use_bias_correction_kl": False, "use_cpu": True, "bf16": False}
     data = datasets.Dataset.from_dict({"prompt": prompts})
     trainer = trl.GRPOTrainer("tiny", len, trl.GRPOConfig("out", **config), data, processing_class=policy.tokenizer)
     trainer.current_gradient_accumulation_steps = 1
@@ -146,6 +147,10 @@ def test_two_epochs_losses_and_gradients_against_trl_on_the_same_completions(sma
     def their_log_probs(model):
         trainer.model.load_state_dict(model.state_dict())
         return trainer._get_per_token_logps_and_entropies(trainer.model, *whole, tokens.shape[1])[0].detach()
+
+    def plain_entropy(model):
+        logits = model(*whole, position_ids=(whole[1].cumsum(1) - 1).clamp(min=0)).logits[:, -tokens.shape[1] - 1 : -1]
+        return torch.distributions.Categorical(logits=logits / 1.3).entropy()
 
     rewards = torch.tensor([len(set(text)) for text in texts]).view(3, 4)
     inputs = {"prompt_ids": batch.input_ids, "prompt_mask": batch.attention_mask, "completion_ids": tokens.clamp(min=0)}
@@ -161,14 +166,15 @@ def test_two_epochs_losses_and_gradients_against_trl_on_the_same_completions(sma
         model.load_state_dict(ours.state_dict())
         model.zero_grad()
         loss = trainer._compute_loss(model, inputs)
-        loss.backward()
+        entropy = trainer._get_per_token_logps_and_entropies(model, *whole, tokens.shape[1], compute_entropy=True)[1]
+        bonus = plain_entropy(model)[real].clamp(max=language.MAX_ENTROPY).mean()
+        assert_close(plain_entropy(model)[real], entropy[real])
+        assert 0.1 < (entropy[real] > language.MAX_ENTROPY).float().mean() < 0.9
+        (loss - args.ent_coef * bonus).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         assert_close(head, model.lm_head.weight.grad, atol=1e-5, rtol=1e-3)
         assert_close(key, model.model.layers[0].self_attn.k_proj.weight.grad, atol=1e-5, rtol=1e-3)
-    ours = (
-        metrics["losses/policy_loss"] + 0.3 * metrics["losses/reference_kl"] - args.ent_coef * metrics["losses/entropy"]
-    )
-    assert ours == pytest.approx(loss.item(), abs=1e-5)
+    assert metrics["losses/policy_loss"] + 0.3 * metrics["losses/reference_kl"] == pytest.approx(loss.item(), abs=1e-5)
 
 
 @pytest.mark.parametrize("name", ["sort", "larger", "count"])
@@ -188,7 +194,15 @@ def test_built_in_answers_are_right_and_held_out_prompts_are_never_trained_on(na
 
 @pytest.mark.parametrize(
     ("text", "reward"),
-    [("1, 2, 3", 1), (" 1 2 3", 1), ("1 3 2", 1 / 3), ("So 1 2 3", 0.75), ("1 2 3 4 5 6", 0.5), ("", 0)],
+    [
+        ("1, 2, 3", 1),
+        (" 1 2 3", 1),
+        ("1 3 2", 1 / 3),
+        ("So 1 2 3", 1),
+        ("1 2 3 so", 0.75),
+        ("1 2 3 4 5 6", 0.5),
+        ("", 0),
+    ],
 )
 def test_rewards_by_hand(text, reward):
     assert language.numbers_reward(text, [1, 2, 3]) == reward
