@@ -350,7 +350,7 @@ class Frames(gym.ObservationWrapper):
         super().__init__(env)
         space: Any = env.observation_space
         self.size, self.channel_axis = args.image_size, 0 if len(space.shape) == 3 and space.shape[-1] > 4 else 2
-        self.low, self.high = (float(space.low.min()), float(space.high.max())) if space.is_bounded() else (0, 1)
+        self.low, self.high = map(float, [space.low.min(), space.high.max()] if space.is_bounded() else [0, 1])
         self.mode = "RGB" if args.color is not False and np.atleast_3d(space.low).shape[self.channel_axis] > 1 else "L"
         self.observation_space = gym.spaces.Box(0, 255, (self.size, self.size, len(self.mode)), np.uint8)
 
@@ -358,8 +358,8 @@ class Frames(gym.ObservationWrapper):
         pixels = np.moveaxis(np.atleast_3d(observation), self.channel_axis, 2)
         check_finite(observation=pixels)
         levels = ((pixels.astype(np.float32) - self.low) * (255 / (self.high - self.low))).round()
-        self.image: Any = Image.fromarray(levels.clip(0, 255).astype(np.uint8).squeeze())
-        return np.atleast_3d(self.image.convert(self.mode).resize((self.size, self.size), Image.Resampling.BOX))
+        self.image = Image.fromarray(levels.clip(0, 255).astype(np.uint8).squeeze())
+        return np.atleast_3d(np.array(self.image.convert(self.mode).resize((self.size,) * 2, Image.Resampling.BOX)))
 
 
 def make_envs(args: Args, count: int, **atari: Any) -> Any:

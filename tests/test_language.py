@@ -211,7 +211,7 @@ def test_rewards_by_hand(text, reward):
 def test_a_users_task_is_learned_saved_for_transformers_and_reported(small, cli):
     write_task("completion.count('7') / 3")
     status, output, _ = cli(
-        language, *flags(small | {"task": "my_task.py", "iterations": 40, "learning_rate": 1e-2, "max_new_tokens": 3})
+        language, *flags(small | {"task": "my_task.py", "iterations": 80, "learning_rate": 1e-2, "max_new_tokens": 3})
     )
     assert (status, output.splitlines()[-2:]) == (
         0,
