@@ -123,8 +123,15 @@ class Parent(Sides):
     """Starts a process of its own, as many simulators do."""
 
     def __init__(self):
-        self.child = multiprocessing.Process(target=time.sleep, args=[100], daemon=True)
+        ready = multiprocessing.Event()
+        self.child = multiprocessing.Process(target=self.serve, args=[ready], daemon=True)
         self.child.start()
+        ready.wait()  # Python drops a signal that arrives while it is still forking
+
+    @staticmethod
+    def serve(ready):
+        ready.set()
+        time.sleep(100)
 
     def close(self):
         self.child.terminate()
