@@ -44,8 +44,8 @@ class Args:
     """how far an action's probability ratio may move from 1 and still be rewarded; higher takes bolder steps"""
     ent_coef: float = 0.01
     """weight of the entropy bonus; higher keeps the policy exploring"""
-    vf_coef: float = 0.5
-    """weight of the critic's loss"""
+    vf_coef: float = 4.0
+    """weight of the critic's loss; higher lets it, and not the noisier policy loss, shape the shared trunk"""
     max_grad_norm: float = 0.5
     """longer gradients are shortened to this length"""
     update_epochs: int = 3
