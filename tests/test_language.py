@@ -302,5 +302,5 @@ def test_the_docs_task_reads_a_json_lines_file(small):
 
 @pytest.mark.slow
 def test_the_real_model_moves_towards_the_reward():
-    summary = language.train(language.Args(task="larger", iterations=8, n_groups=4, eval_episodes=20, run_dir="run"))
+    summary = language.train(language.Args(iterations=8, eval_episodes=50, run_dir="run"))
     assert summary["eval_return_mean"] > rows()[0]["charts/episodic_return"] + 0.1
