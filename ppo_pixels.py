@@ -292,7 +292,7 @@ class Agent(nn.Module):
             if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
                 nn.init.orthogonal_(layer.weight, gains.get(layer, math.sqrt(2)))
                 nn.init.zeros_(layer.bias)
-        self.log_std = nn.Parameter(torch.full([self.actor.out_features], math.log(0.5)))  # for Box actions
+        self.log_std = nn.Parameter(torch.zeros(self.actor.out_features))  # Box actions start wide, to try their bounds
         self.observation_moments, self.return_moments = RunningMoments(*example.shape[1:]), RunningMoments()
         self.to(self.device)
 
