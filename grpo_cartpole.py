@@ -739,7 +739,7 @@ def reset_envs(envs: gym.vector.VectorEnv, seeds: list[int]) -> np.ndarray:
 
 
 class FlatEnv(gym.Wrapper):
-    """Flat observations of any space, each followed by its action mask if `masked`."""
+    """Flat observations, then the action mask if `masked`. Batched envs skip this class: edit `make_env` instead."""
 
     def __init__(self, env: gym.Env, masked: bool = False) -> None:
         super().__init__(env)

@@ -186,9 +186,8 @@ class Policy(torch.nn.Module):
         if chat := bool(self.tokenizer.chat_template):  # an empty system message replaces the template's long one
             chats = [[{"role": "system", "content": ""}, {"role": "user", "content": text}] for text in prompts]
             prompts = self.tokenizer.apply_chat_template(chats, tokenize=False, add_generation_prompt=True)
-        batch = self.tokenizer(prompts, padding=True, add_special_tokens=not chat, return_tensors="pt").to(
-            groups.device
-        )
+        batch = self.tokenizer(prompts, padding=True, add_special_tokens=not chat, return_tensors="pt")
+        batch = batch.to(groups.device)
         log_probs, cache = self(batch.input_ids, batch.attention_mask, None, keep=1)
         cache.reorder_cache(groups)
         return log_probs[groups], batch.attention_mask[groups], cache
