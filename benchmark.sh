@@ -6,13 +6,7 @@ set -euo pipefail
 
 # Flags that several rows share.
 joints='--gamma 0.99 --gae-lambda 0.9 --learning-rate 7e-4' # for bodies with many joints
-swim='--gamma 0.9999 --init-log-std 0 --num-envs 4 --num-steps 1000 --num-minibatches 8'
-acrobot='--total-timesteps 400000 --vectorization envpool'
-small='--hidden-dim 64 --num-envs 4 --num-steps 64 --num-minibatches 2 --update-epochs 6 --gae-lambda 0.9' # as Hybrid's
-boxes='--total-timesteps 1000000 --init-gain 0.5'
-gait='--gamma 0.97 --num-envs 4 --n-groups 1 --update-epochs 8 --num-minibatches 8 --ent-coef 0.003 --init-log-std -1.2'
-hops='--advantage stepwise --gamma 0.99 --num-envs 8 --n-groups 1 --update-epochs 6 --init-log-std 0'
-taxi='--action-mask --eval-episodes 200'
+pool='--vectorization envpool' # the same tasks, stepped faster
 scarce='--total-timesteps 5000 --num-envs 2 --num-steps 16 --num-minibatches 1 --update-epochs 6' # few steps, tiny batches
 scarce+=' --hidden-dim 64 --gamma 0.9 --gae-lambda 0 --learning-rate 1e-2'
 
@@ -24,93 +18,58 @@ quick   grpo         grpo_cartpole   CartPole-v1          --total-timesteps 1000
 quick   ppo          ppo_continuous  CartPole-v1          --total-timesteps 100000
 quick   trpo         trpo            CartPole-v1          --total-timesteps 100000
 quick   hybrid       hybrid_grpo     CartPole-v1          --total-timesteps 100000
-quick   grpo         grpo_cartpole   InvertedPendulum-v5  --total-timesteps 100000
-quick   ppo          ppo_continuous  InvertedPendulum-v5  --total-timesteps 100000
-quick   trpo         trpo            InvertedPendulum-v5  --total-timesteps 100000
-quick   hybrid       hybrid_grpo     InvertedPendulum-v5  --total-timesteps 100000
+quick   grpo         grpo_cartpole   Acrobot-v1           --total-timesteps 200000
 quick   grpo         grpo_cartpole   Pendulum-v1          --total-timesteps 100000
 quick   ppo          ppo_continuous  Pendulum-v1          --total-timesteps 100000
 quick   trpo         trpo            Pendulum-v1          --total-timesteps 100000
 quick   hybrid       hybrid_grpo     Pendulum-v1          --total-timesteps 100000
-quick   ppo          ppo_continuous  Acrobot-v1           --total-timesteps 200000
-quick   trpo         trpo            Acrobot-v1           --total-timesteps 200000
+quick   ppo          ppo_continuous  MountainCarContinuous-v0 --total-timesteps 200000
+quick   trpo         trpo            MountainCarContinuous-v0 --total-timesteps 200000
+quick   ppo          ppo_continuous  Taxi-v4              --total-timesteps 200000 --action-mask --eval-episodes 200
 
 landers ppo          ppo_continuous  LunarLander-v3       --total-timesteps 500000
 landers trpo         trpo            LunarLander-v3       --total-timesteps 500000
-landers ppo          ppo_continuous  LunarLanderContinuous-v3 --total-timesteps 300000
-landers trpo         trpo            LunarLanderContinuous-v3 --total-timesteps 300000
+landers ppo          ppo_continuous  LunarLanderContinuous-v3 --total-timesteps 500000
+landers trpo         trpo            LunarLanderContinuous-v3 --total-timesteps 500000
 
-full    ppo          ppo_continuous  HalfCheetah-v5
-full    trpo         trpo            HalfCheetah-v5
-full    ppo          ppo_continuous  Hopper-v5
-full    trpo         trpo            Hopper-v5
-full    ppo          ppo_continuous  Walker2d-v5
-full    trpo         trpo            Walker2d-v5
-full    ppo          ppo_continuous  Ant-v5               $joints
-full    trpo         trpo            Ant-v5               $joints
-full    ppo          ppo_continuous  Humanoid-v5          $joints
-full    ppo          ppo_continuous  Swimmer-v5           $swim --gae-lambda 0.98
-full    trpo         trpo            Swimmer-v5           $swim --gae-lambda 0.995
+full    ppo          ppo_continuous  HalfCheetah-v5       $pool
+full    trpo         trpo            HalfCheetah-v5       $pool
+full    ppo          ppo_continuous  Hopper-v5            $pool
+full    trpo         trpo            Hopper-v5            $pool
+full    ppo          ppo_continuous  Walker2d-v5          $pool
+full    trpo         trpo            Walker2d-v5          $pool
+full    ppo          ppo_continuous  Humanoid-v5          $pool $joints
 
-ablation defaults    ppo_continuous  HalfCheetah-v5       --total-timesteps 200000
-ablation plain-critic ppo_continuous HalfCheetah-v5       --total-timesteps 200000 --no-critic-norm
-ablation stale-adv   ppo_continuous  HalfCheetah-v5       --total-timesteps 200000 --no-recompute-adv
-ablation defaults    ppo_continuous  Walker2d-v5          --total-timesteps 200000
-ablation plain-critic ppo_continuous Walker2d-v5          --total-timesteps 200000 --no-critic-norm
-ablation stale-adv   ppo_continuous  Walker2d-v5          --total-timesteps 200000 --no-recompute-adv
-ablation defaults    ppo_continuous  Pendulum-v1          --total-timesteps 100000
-ablation plain-critic ppo_continuous Pendulum-v1          --total-timesteps 100000 --no-critic-norm
-ablation stale-adv   ppo_continuous  Pendulum-v1          --total-timesteps 100000 --no-recompute-adv
-ablation defaults    ppo_continuous  Ant-v5               --total-timesteps 100000
-ablation fixed-noise ppo_continuous  Ant-v5               --total-timesteps 100000 --init-log-std -0.7
+control ppo          ppo_continuous  shimmy:dm_control/ball_in_cup-catch-v0
+control ppo          ppo_continuous  shimmy:dm_control/cartpole-swingup-v0
+control ppo          ppo_continuous  shimmy:dm_control/cheetah-run-v0
+control ppo          ppo_continuous  shimmy:dm_control/finger-spin-v0
+control ppo          ppo_continuous  shimmy:dm_control/pendulum-swingup-v0
+control ppo          ppo_continuous  shimmy:dm_control/reacher-hard-v0
+control ppo          ppo_continuous  shimmy:dm_control/walker-walk-v0
 
-spaces  grpo-tuned   grpo_cartpole   Pendulum-v1          --total-timesteps 500000 --advantage stepwise --gamma 0.95 --vectorization envpool
-spaces  grpo-tuned   grpo_cartpole   LunarLanderContinuous-v3 $boxes --init-log-std -0.5 --update-epochs 6
-spaces  grpo-tuned   grpo_cartpole   HalfCheetah-v5       $boxes $gait --vectorization envpool
-spaces  grpo-tuned   grpo_cartpole   Hopper-v5            $boxes $hops
-spaces  ppo          ppo_continuous  Taxi-v4              --total-timesteps 200000 $taxi --no-norm-obs --ent-coef 0.02
-spaces  trpo         trpo            Taxi-v4              --total-timesteps 300000 $taxi --gamma 0.98 --gae-lambda 0.9 --target-kl 0.02
+ablation defaults    ppo_continuous  MountainCarContinuous-v0 --total-timesteps 50000
+ablation fresh-noise ppo_continuous  MountainCarContinuous-v0 --total-timesteps 50000 --noise-steps 1
+ablation defaults    ppo_continuous  shimmy:dm_control/ball_in_cup-catch-v0 --total-timesteps 150000 --eval-episodes 5
+ablation in-step     ppo_continuous  shimmy:dm_control/ball_in_cup-catch-v0 --total-timesteps 150000 --eval-episodes 5 --no-stagger
+
+hybrid  hybrid-grpo  hybrid_grpo     Reacher-v5           $scarce --num-samples 8
+hybrid  plain-ppo    ppo_continuous  Reacher-v5           $scarce
 
 pong    pixels       ppo_pixels      ALE/Pong-v5
 atari   sticky       ppo_pixels      ALE/Pong-v5          --total-timesteps 1500000 --sticky-actions
 atari   pixels       ppo_pixels      ALE/Breakout-v5      --total-timesteps 1500000
 
-grpo    groups-1     grpo_cartpole   CartPole-v1          --n-groups 1
-grpo    groups-2     grpo_cartpole   CartPole-v1          --n-groups 2
-grpo    groups-3     grpo_cartpole   CartPole-v1          --n-groups 3
-grpo    groups-6     grpo_cartpole   CartPole-v1          --n-groups 6
-grpo    no-baseline  grpo_cartpole   CartPole-v1          --no-baseline
-grpo    zscore       grpo_cartpole   CartPole-v1          --advantage zscore
-grpo    groups-1     grpo_cartpole   Acrobot-v1           $acrobot --n-groups 1
-grpo    groups-2     grpo_cartpole   Acrobot-v1           $acrobot --n-groups 2
-grpo    groups-3     grpo_cartpole   Acrobot-v1           $acrobot --n-groups 3
-grpo    groups-6     grpo_cartpole   Acrobot-v1           $acrobot --n-groups 6
-grpo    no-baseline  grpo_cartpole   Acrobot-v1           $acrobot --no-baseline
-grpo    zscore       grpo_cartpole   Acrobot-v1           $acrobot --advantage zscore
-grpo    groups-4     grpo_cartpole   Acrobot-v1           --total-timesteps 400000 --n-groups 4
-
-hybrid  hybrid-grpo  hybrid_grpo     CartPole-v1          --total-timesteps 15000 --learning-rate 1e-3
-hybrid  plain-ppo    ppo_continuous  CartPole-v1          --total-timesteps 15000 --learning-rate 3e-3 --gamma 0.99 $small
-hybrid  hybrid-grpo  hybrid_grpo     Pendulum-v1          --total-timesteps 20000 --learning-rate 3e-3 --gamma 0.95
-hybrid  plain-ppo    ppo_continuous  Pendulum-v1          --total-timesteps 20000 --learning-rate 1e-2 --gamma 0.95 $small
-hybrid  hybrid-grpo  hybrid_grpo     Reacher-v5           $scarce --num-samples 8
-hybrid  plain-ppo    ppo_continuous  Reacher-v5           $scarce
-
 TABLE
-    # Each of GRPO's variants on four tasks, which reward long episodes, short ones, one rare success, and Box actions.
+    # GRPO's variants on a task that rewards long episodes, and on one with Box actions.
     while read -r variant change; do
         cat <<TABLE
 variants $variant    grpo_cartpole   CartPole-v1          $change --total-timesteps 50000
-variants $variant    grpo_cartpole   Acrobot-v1           $change --total-timesteps 150000 --vectorization envpool
-variants $variant    grpo_cartpole   FrozenLake-v1        $change --total-timesteps 30000
-variants $variant    grpo_cartpole   Pendulum-v1          $change --total-timesteps 150000 --vectorization envpool --gamma 0.95
+variants $variant    grpo_cartpole   Pendulum-v1          $change --total-timesteps 150000 $pool --gamma 0.95
 TABLE
     done <<VARIANTS
 textbook      --advantage zscore
-no-std        --advantage zscore --no-norm-adv
 episode-mean  --advantage zscore --loss-mean episode
-clip-higher   --advantage zscore --clip-coef-high 0.28
-kl-penalty    --advantage zscore --kl-coef 0.04
 stepwise      --advantage stepwise
 rank          --advantage rank
 VARIANTS
@@ -119,7 +78,7 @@ VARIANTS
 usage() {
     cat <<'USAGE'
 Usage: ./benchmark.sh [options] [-- flags for every run]        or: sbatch --array=0-N benchmark.sh [the same]
-  --set NAME       quick (default), landers, full, ablation, spaces, grpo, variants, hybrid, pong, atari, or all
+  --set NAME       quick (default), landers, full, control, ablation, variants, hybrid, pong, atari, or all
   --rows REGEX     only the rows whose NAME/TASK matches, such as 'ppo/(Hopper|Ant)'
 Or, for an experiment of your own:
   --script FILE    such as ppo_continuous.py, or your edited copy
@@ -133,8 +92,8 @@ With either:
   --track          log to wandb, grouped by row and tagged with the commit
   --dry-run        print each run's array index and command, and run nothing
 Finished runs are skipped and interrupted ones resumed, unless their settings differ from the command's.
-Set PYTHON to choose the interpreter. The spaces, grpo and variants sets need EnvPool, landers and spaces Box2D,
-and pong and atari ale-py.
+Set PYTHON to choose the interpreter. The full and variants sets need EnvPool, landers Box2D, control and ablation
+dm_control and shimmy, and pong and atari ale-py.
 USAGE
 }
 

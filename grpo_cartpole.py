@@ -44,6 +44,7 @@ from torch import Tensor, nn
 # ====================================================== Settings ======================================================
 
 DEFAULT_EPISODE_STEPS = 1000  # where the episodes of an env with no time limit are cut
+EXPLORING_SHARE = 0.25  # of a run, in which some noise lasts for several steps
 RELU_GAIN = math.sqrt(2)  # makes up for the half of a signal that ReLU drops
 
 
@@ -83,6 +84,8 @@ class Settings:
     """Adam's step size"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0 over the run"""
+    noise_steps: int = field(default=8, kw_only=True, metadata={"if_absent": 1})
+    """early in a run, a quarter of the envs keep their noise for this many steps, to find rare rewards; 1 for none"""
     hidden_dim: int = 64
     """width of each of the two hidden layers"""
     init_gain: float = RELU_GAIN
@@ -215,6 +218,28 @@ def peer_groups(args: Settings) -> np.ndarray:
     return start_groups(args.num_envs, args.n_groups if shares_starts(args) else 1)
 
 
+class Explorer:
+    """Samples actions. Early in a run, every fourth env draws the same random numbers for `noise_steps` steps in a row.
+
+    Fresh noise at every step cancels itself out, and seldom carries a body as far as a distant reward. The update
+    treats lasting noise as if it were fresh. That biases the gradient, which is why it stops.
+    """
+
+    def __init__(self, args: Settings) -> None:
+        self.hold, self.until, self.steps = args.noise_steps, EXPLORING_SHARE * args.total_timesteps, 0
+
+    def sample(self, policy: Any, global_step: int) -> Tensor:
+        actions: Tensor = policy.sample()
+        if self.hold > 1 and global_step < self.until:
+            if self.steps % self.hold == 0:
+                self.seed = int(torch.randint(2**31, ()))
+            self.steps += 1
+            with torch.random.fork_rng(devices=[]):  # leaves the generator as it was
+                torch.default_generator.manual_seed(self.seed)
+                actions[3::4] = policy.sample()[3::4]
+        return actions
+
+
 def collect_rollout(envs: gym.vector.VectorEnv, agent: "Agent", args: Settings, global_step: int) -> Rollout:
     """Reset every env and play each one's episode to its end."""
     seeds = training_seeds(args.seed, global_step, args.num_envs)
@@ -227,11 +252,11 @@ def collect_rollout(envs: gym.vector.VectorEnv, agent: "Agent", args: Settings, 
         observation = reset_envs(envs, seeds)
     agent.observation_moments.centre_on_first(observation)  # a new run has no statistics yet
 
-    rows, playing = [], np.ones(args.num_envs, bool)
+    rows, playing, explorer = [], np.ones(args.num_envs, bool), Explorer(args)
     while playing.any():
         state = observation.astype(np.float64)  # a copy, since the vector env reuses its array
         with torch.inference_mode():
-            action = agent.actor(agent.normalize(state)).sample()
+            action = explorer.sample(agent.actor(agent.normalize(state)), global_step)
         observation, reward, terminated, truncated, info = envs.step(agent.actor.to_env(action))
         global_step += int(playing.sum())  # only to say where a NaN arose
         check_finite(global_step, observation=observation, reward=reward)
@@ -532,8 +557,8 @@ class GaussianActor(nn.Module):
         super().__init__()
         self.space = space
         self.network = mlp(obs_dim, hidden_dim, space.low.size, last_gain=0.01, init_gain=init_gain)
-        if init_log_std is None:  # std = 1/2, or less if the variances of an action's parts would add up to over 1
-            init_log_std = -0.5 * math.log(max(4, space.low.size))
+        if init_log_std is None:  # the variances of an action's parts add up to 1
+            init_log_std = -0.5 * math.log(space.low.size)
         self.log_std = nn.Parameter(torch.full((space.low.size,), float(init_log_std)))
         # An action with an infinite or huge bound is not scaled, and 0 stands for its allowed value nearest to 0.
         low, high = space.low.astype(np.float64), space.high.astype(np.float64)
@@ -728,10 +753,15 @@ def play(agent: Agent, env: gym.Env, seed: int, deterministic: bool = True) -> I
         yield reward, info
 
 
+def are_separate(envs: gym.vector.VectorEnv) -> bool:
+    """Whether each copy can be seeded and reset by itself."""
+    one_by_one = isinstance(envs.unwrapped, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv)
+    return one_by_one or hasattr(envs, "takes_seed_list")
+
+
 def reset_envs(envs: gym.vector.VectorEnv, seeds: list[int]) -> np.ndarray:
     """Start every copy from its own seed. A NumPy-batched env has one generator for all, and takes one seed."""
-    separate = isinstance(envs.unwrapped, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv)
-    seed: Any = seeds if separate or hasattr(envs, "takes_seed_list") else seeds[0]
+    seed: Any = seeds if are_separate(envs) else seeds[0]
     observations: np.ndarray = envs.reset(seed=seed)[0]
     if not np.isfinite(observations).all():
         raise RunError("NaN or infinite observation at step 0 of an episode, from the env's reset")
@@ -980,7 +1010,7 @@ def check_common_settings(args: Args) -> None:
     """Refuse what cannot work, and bring each setting into the one form in which it is saved."""
     require(args, "at least 0", lambda x: x >= 0, "eval_every ent_coef vf_coef kl_coef cg_damping")
     require(args, "at least 1", lambda x: x >= 1, "total_timesteps update_epochs num_minibatches num_steps")
-    require(args, "at least 1", lambda x: x >= 1, "n_groups num_samples cg_iters cg_stride backtrack_iters")
+    require(args, "at least 1", lambda x: x >= 1, "n_groups num_samples cg_iters cg_stride backtrack_iters noise_steps")
     require(args, "from 1 to 65,536", lambda x: 1 <= x <= 65_536, "num_envs eval_episodes")
     require(args, "from 1 to 4,096", lambda x: 1 <= x <= 4096, "hidden_dim")
     require(args, "from 0 to 4,294,967,295", lambda x: 0 <= x < 2**32, "seed")
@@ -1319,6 +1349,12 @@ class EnvPool(_Batched):
         super().__init__(self.build(num_envs=args.num_envs))
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict]:
+        if options:  # a reset_mask; the other copies' rows are left 0
+            pool: Any = self.env
+            fresh, info = pool.reset(options["reset_mask"].nonzero()[0].astype(np.int32))
+            observations = np.zeros((self.num_envs, fresh.shape[1]))
+            observations[info["env_id"]] = fresh
+            return observations, info
         self.env = self.build(num_envs=self.num_envs, seed=seed)
         return self.env.reset()
 

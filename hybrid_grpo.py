@@ -101,6 +101,8 @@ class Settings:
     """divide rewards by the running spread of the discounted return"""
     norm_obs: bool = True
     """standardise observations by their running mean and spread"""
+    freeze_norm: bool = field(default=True, kw_only=True, metadata={"if_absent": False})
+    """stop that mean and spread halfway through the run, since their drift can undo a solved task"""
     env_id: str = "Reacher-v5"
     """a Gymnasium id, or module:Id for an env that a module in the working directory registers"""
     total_timesteps: float = 100_000
@@ -141,7 +143,11 @@ def learn(
         metrics["charts/simulator_steps"] = args.num_samples * global_step
 
         # The normaliser moves last, so that the update saw the same inputs as the policy that acted.
-        agent.observation_moments.update(rollout.observations[:-1][rollout.real])
+        # It moves the policy too, which a falling learning rate has less and less room to undo.
+        moments, observed = agent.observation_moments, rollout.observations[:-1][rollout.real]
+        first_varied = (observed.std(0) > 1e-6 * abs(observed.mean(0))) & ~moments.varies().numpy(force=True)
+        if remaining > 0.5 or not args.freeze_norm or first_varied.any():
+            moments.update(observed)
         yield global_step, rollout, metrics
 
 
@@ -579,8 +585,8 @@ class GaussianActor(nn.Module):
         super().__init__()
         self.space = space
         self.network = mlp(obs_dim, hidden_dim, space.low.size, last_gain=0.01, init_gain=init_gain)
-        if init_log_std is None:  # std = 1/2, or less if the variances of an action's parts would add up to over 1
-            init_log_std = -0.5 * math.log(max(4, space.low.size))
+        if init_log_std is None:  # the variances of an action's parts add up to 1
+            init_log_std = -0.5 * math.log(space.low.size)
         self.log_std = nn.Parameter(torch.full((space.low.size,), float(init_log_std)))
         # An action with an infinite or huge bound is not scaled, and 0 stands for its allowed value nearest to 0.
         low, high = space.low.astype(np.float64), space.high.astype(np.float64)
@@ -775,10 +781,15 @@ def play(agent: Agent, env: gym.Env, seed: int, deterministic: bool = True) -> I
         yield reward, info
 
 
+def are_separate(envs: gym.vector.VectorEnv) -> bool:
+    """Whether each copy can be seeded and reset by itself."""
+    one_by_one = isinstance(envs.unwrapped, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv)
+    return one_by_one or hasattr(envs, "takes_seed_list")
+
+
 def reset_envs(envs: gym.vector.VectorEnv, seeds: list[int]) -> np.ndarray:
     """Start every copy from its own seed. A NumPy-batched env has one generator for all, and takes one seed."""
-    separate = isinstance(envs.unwrapped, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv)
-    seed: Any = seeds if separate or hasattr(envs, "takes_seed_list") else seeds[0]
+    seed: Any = seeds if are_separate(envs) else seeds[0]
     observations: np.ndarray = envs.reset(seed=seed)[0]
     if not np.isfinite(observations).all():
         raise RunError("NaN or infinite observation at step 0 of an episode, from the env's reset")
@@ -1084,7 +1095,7 @@ def check_common_settings(args: Args) -> None:
     """Refuse what cannot work, and bring each setting into the one form in which it is saved."""
     require(args, "at least 0", lambda x: x >= 0, "eval_every ent_coef vf_coef kl_coef cg_damping")
     require(args, "at least 1", lambda x: x >= 1, "total_timesteps update_epochs num_minibatches num_steps")
-    require(args, "at least 1", lambda x: x >= 1, "n_groups num_samples cg_iters cg_stride backtrack_iters")
+    require(args, "at least 1", lambda x: x >= 1, "n_groups num_samples cg_iters cg_stride backtrack_iters noise_steps")
     require(args, "from 1 to 65,536", lambda x: 1 <= x <= 65_536, "num_envs eval_episodes")
     require(args, "from 1 to 4,096", lambda x: 1 <= x <= 4096, "hidden_dim")
     require(args, "from 0 to 4,294,967,295", lambda x: 0 <= x < 2**32, "seed")
@@ -1455,6 +1466,12 @@ class EnvPool(_Batched):
         super().__init__(self.build(num_envs=args.num_envs))
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict]:
+        if options:  # a reset_mask; the other copies' rows are left 0
+            pool: Any = self.env
+            fresh, info = pool.reset(options["reset_mask"].nonzero()[0].astype(np.int32))
+            observations = np.zeros((self.num_envs, fresh.shape[1]))
+            observations[info["env_id"]] = fresh
+            return observations, info
         self.env = self.build(num_envs=self.num_envs, seed=seed)
         return self.env.reset()
 

@@ -23,6 +23,7 @@ policy, which has sample(), log_prob(actions) and entropy(). Part 2 adds run fol
 """
 
 import ast
+import itertools
 import json
 import math
 import pkgutil
@@ -40,6 +41,7 @@ from torch import Tensor, nn
 # ====================================================== Settings ======================================================
 
 DEFAULT_EPISODE_STEPS = 1000  # where the episodes of an env with no time limit are cut
+EXPLORING_SHARE = 0.25  # of a run, in which some noise lasts for several steps
 RELU_GAIN = math.sqrt(2)  # makes up for the half of a signal that ReLU drops
 
 
@@ -53,7 +55,7 @@ class Settings:
     """shrink the trust region linearly to 0, and freeze the observation statistics after a quarter of the run"""
     cg_iters: int = 10
     """conjugate-gradient steps; more gets closer to the natural gradient and takes longer"""
-    cg_damping: float = 0.1
+    cg_damping: float = 0.02
     """added to the Fisher matrix's diagonal; higher leans towards the plain gradient"""
     cg_stride: int = 4
     """estimate the Fisher matrix from one in this many states; higher is faster and noisier"""
@@ -71,14 +73,18 @@ class Settings:
     """Adam's step size, for the critic"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0 over the run"""
-    gamma: float = 0.995
+    gamma: float = 0.997
     """discount per step; nearer 1 looks further ahead"""
-    gae_lambda: float = 0.97
+    gae_lambda: float = 0.95
     """0 trusts the critic (less noise), 1 trusts the rewards that followed (less bias)"""
     num_envs: int = 16
     """envs played side by side"""
     num_steps: int = 128
     """steps per env in each iteration"""
+    stagger: bool = field(default=True, kw_only=True, metadata={"if_absent": False})
+    """restart each env once, at a time of its own, so that every rollout holds all stages of an episode"""
+    noise_steps: int = field(default=8, kw_only=True, metadata={"if_absent": 1})
+    """early in a run, a quarter of the envs keep their noise for this many steps, to find rare rewards; 1 for none"""
     hidden_dim: int = 128
     """width of each of the two hidden layers"""
     critic_norm: bool = field(default=True, kw_only=True, metadata={"if_absent": False})
@@ -206,6 +212,28 @@ class Rollout:
         return len(self._fields)
 
 
+class Explorer:
+    """Samples actions. Early in a run, every fourth env draws the same random numbers for `noise_steps` steps in a row.
+
+    Fresh noise at every step cancels itself out, and seldom carries a body as far as a distant reward. The update
+    treats lasting noise as if it were fresh. That biases the gradient, which is why it stops.
+    """
+
+    def __init__(self, args: Settings) -> None:
+        self.hold, self.until, self.steps = args.noise_steps, EXPLORING_SHARE * args.total_timesteps, 0
+
+    def sample(self, policy: Any, global_step: int) -> Tensor:
+        actions: Tensor = policy.sample()
+        if self.hold > 1 and global_step < self.until:
+            if self.steps % self.hold == 0:
+                self.seed = int(torch.randint(2**31, ()))
+            self.steps += 1
+            with torch.random.fork_rng(devices=[]):  # leaves the generator as it was
+                torch.default_generator.manual_seed(self.seed)
+                actions[3::4] = policy.sample()[3::4]
+        return actions
+
+
 def collect_rollouts(envs: gym.vector.VectorEnv, agent: "Agent", args: Settings, global_step: int) -> Iterator[Rollout]:
     """Yield one rollout after another. Episodes carry on from each into the next."""
     if envs.metadata.get("autoreset_mode") in (gym.vector.AutoresetMode.SAME_STEP, gym.vector.AutoresetMode.DISABLED):
@@ -214,7 +242,15 @@ def collect_rollouts(envs: gym.vector.VectorEnv, agent: "Agent", args: Settings,
     agent.observation_moments.centre_on_first(observation)  # a new run has no statistics yet
     ended = np.zeros(args.num_envs, bool)
     episode_return, discounted_return, length = np.zeros((3, args.num_envs))
-    while True:
+    explorer = Explorer(args)
+    for iteration in itertools.count():
+        # Envs that start together reach their time limit together, and each rollout would show one stage of an episode.
+        restart = np.arange(args.num_envs) % 16 == iteration
+        if args.stagger and iteration > 0 and restart.any() and are_separate(envs):
+            observation = observation.copy()  # the vector env reuses its array
+            observation[restart] = envs.reset(options={"reset_mask": restart})[0][restart]
+            ended[restart] = episode_return[restart] = discounted_return[restart] = length[restart] = 0
+
         actions, episodes, infos = [], [], []
         observations = np.empty((args.num_steps + 1, *observation.shape))
         rewards, discounted_returns = np.zeros((2, args.num_steps, args.num_envs))
@@ -222,7 +258,7 @@ def collect_rollouts(envs: gym.vector.VectorEnv, agent: "Agent", args: Settings,
         observations[0] = observation
         for t in range(args.num_steps):
             with torch.inference_mode():
-                action = agent.actor(agent.normalize(observations[t])).sample()
+                action = explorer.sample(agent.actor(agent.normalize(observations[t])), global_step)
             observation, rewards[t], terminated[t], truncated[t], info = envs.step(agent.actor.to_env(action))
             observations[t + 1] = observation
             actions.append(action)
@@ -567,8 +603,8 @@ class GaussianActor(nn.Module):
         super().__init__()
         self.space = space
         self.network = mlp(obs_dim, hidden_dim, space.low.size, last_gain=0.01, init_gain=init_gain)
-        if init_log_std is None:  # std = 1/2, or less if the variances of an action's parts would add up to over 1
-            init_log_std = -0.5 * math.log(max(4, space.low.size))
+        if init_log_std is None:  # the variances of an action's parts add up to 1
+            init_log_std = -0.5 * math.log(space.low.size)
         self.log_std = nn.Parameter(torch.full((space.low.size,), float(init_log_std)))
         # An action with an infinite or huge bound is not scaled, and 0 stands for its allowed value nearest to 0.
         low, high = space.low.astype(np.float64), space.high.astype(np.float64)
@@ -764,10 +800,15 @@ def play(agent: Agent, env: gym.Env, seed: int, deterministic: bool = True) -> I
         yield reward, info
 
 
+def are_separate(envs: gym.vector.VectorEnv) -> bool:
+    """Whether each copy can be seeded and reset by itself."""
+    one_by_one = isinstance(envs.unwrapped, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv)
+    return one_by_one or hasattr(envs, "takes_seed_list")
+
+
 def reset_envs(envs: gym.vector.VectorEnv, seeds: list[int]) -> np.ndarray:
     """Start every copy from its own seed. A NumPy-batched env has one generator for all, and takes one seed."""
-    separate = isinstance(envs.unwrapped, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv)
-    seed: Any = seeds if separate or hasattr(envs, "takes_seed_list") else seeds[0]
+    seed: Any = seeds if are_separate(envs) else seeds[0]
     observations: np.ndarray = envs.reset(seed=seed)[0]
     if not np.isfinite(observations).all():
         raise RunError("NaN or infinite observation at step 0 of an episode, from the env's reset")
@@ -1010,7 +1051,7 @@ def check_common_settings(args: Args) -> None:
     """Refuse what cannot work, and bring each setting into the one form in which it is saved."""
     require(args, "at least 0", lambda x: x >= 0, "eval_every ent_coef vf_coef kl_coef cg_damping")
     require(args, "at least 1", lambda x: x >= 1, "total_timesteps update_epochs num_minibatches num_steps")
-    require(args, "at least 1", lambda x: x >= 1, "n_groups num_samples cg_iters cg_stride backtrack_iters")
+    require(args, "at least 1", lambda x: x >= 1, "n_groups num_samples cg_iters cg_stride backtrack_iters noise_steps")
     require(args, "from 1 to 65,536", lambda x: 1 <= x <= 65_536, "num_envs eval_episodes")
     require(args, "from 1 to 4,096", lambda x: 1 <= x <= 4096, "hidden_dim")
     require(args, "from 0 to 4,294,967,295", lambda x: 0 <= x < 2**32, "seed")
@@ -1348,6 +1389,12 @@ class EnvPool(_Batched):
         super().__init__(self.build(num_envs=args.num_envs))
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict]:
+        if options:  # a reset_mask; the other copies' rows are left 0
+            pool: Any = self.env
+            fresh, info = pool.reset(options["reset_mask"].nonzero()[0].astype(np.int32))
+            observations = np.zeros((self.num_envs, fresh.shape[1]))
+            observations[info["env_id"]] = fresh
+            return observations, info
         self.env = self.build(num_envs=self.num_envs, seed=seed)
         return self.env.reset()
 
