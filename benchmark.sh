@@ -79,7 +79,7 @@ usage() {
     cat <<'USAGE'
 Usage: ./benchmark.sh [options] [-- flags for every run]        or: sbatch --array=0-N benchmark.sh [the same]
   --set NAME       quick (default), landers, full, control, ablation, variants, hybrid, pong, atari, or all
-  --rows REGEX     only the rows whose NAME/TASK matches, such as 'ppo/(Hopper|Ant)'
+  --rows REGEX     only the rows whose NAME/TASK matches, such as 'ppo/(Hopper|Walker)'
 Or, for an experiment of your own:
   --script FILE    such as ppo_continuous.py, or your edited copy
   --name NAME      names the experiment and its folder

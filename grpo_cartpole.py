@@ -15,7 +15,8 @@ There is no critic: episodes are judged against each other. Each iteration:
   stepwise  The same groups, compared at every step by the rewards that are still to come.
 
 Paper: Shao et al. 2024 (DeepSeekMath), arXiv 2402.03300. Departures: the loss is a mean over all steps and has no KL
-term, unless you give `--loss-mean episode` and `--kl-coef`. Observations are normalised.
+term, unless you give `--loss-mean episode` and `--kl-coef`. Observations are normalised, and early in a run some noise
+lasts for several steps (--noise-steps).
 
 Shapes: T steps of the longest episode, N episodes, G groups, B real steps in a batch, obs_dim and act_dim flat sizes.
 Discrete actions have no act_dim axis.
@@ -753,7 +754,7 @@ def play(agent: Agent, env: gym.Env, seed: int, deterministic: bool = True) -> I
         yield reward, info
 
 
-def are_separate(envs: gym.vector.VectorEnv) -> bool:
+def _are_separate(envs: gym.vector.VectorEnv) -> bool:
     """Whether each copy can be seeded and reset by itself."""
     one_by_one = isinstance(envs.unwrapped, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv)
     return one_by_one or hasattr(envs, "takes_seed_list")
@@ -761,7 +762,7 @@ def are_separate(envs: gym.vector.VectorEnv) -> bool:
 
 def reset_envs(envs: gym.vector.VectorEnv, seeds: list[int]) -> np.ndarray:
     """Start every copy from its own seed. A NumPy-batched env has one generator for all, and takes one seed."""
-    seed: Any = seeds if are_separate(envs) else seeds[0]
+    seed: Any = seeds if _are_separate(envs) else seeds[0]
     observations: np.ndarray = envs.reset(seed=seed)[0]
     if not np.isfinite(observations).all():
         raise RunError("NaN or infinite observation at step 0 of an episode, from the env's reset")

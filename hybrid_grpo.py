@@ -11,7 +11,8 @@ Each iteration:
 
 Paper: Sane 2025, arXiv 2502.01652. Departures: rewards come from the simulator itself, tanh is applied after
 dividing by the rewards' running scale, and the advantages keep PPO's expected gradient (see `group_advantages`).
-It has all the additions that the header of ppo_continuous.py names.
+It has the additions that the header of ppo_continuous.py names, except --noise-steps and --stagger, and its observation
+statistics freeze halfway (--freeze-norm).
 
 Shapes: T steps, N envs, B real steps in a batch (at most T * N), obs_dim and act_dim flat sizes.
 Discrete actions have no act_dim axis.
@@ -781,7 +782,7 @@ def play(agent: Agent, env: gym.Env, seed: int, deterministic: bool = True) -> I
         yield reward, info
 
 
-def are_separate(envs: gym.vector.VectorEnv) -> bool:
+def _are_separate(envs: gym.vector.VectorEnv) -> bool:
     """Whether each copy can be seeded and reset by itself."""
     one_by_one = isinstance(envs.unwrapped, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv)
     return one_by_one or hasattr(envs, "takes_seed_list")
@@ -789,7 +790,7 @@ def are_separate(envs: gym.vector.VectorEnv) -> bool:
 
 def reset_envs(envs: gym.vector.VectorEnv, seeds: list[int]) -> np.ndarray:
     """Start every copy from its own seed. A NumPy-batched env has one generator for all, and takes one seed."""
-    seed: Any = seeds if are_separate(envs) else seeds[0]
+    seed: Any = seeds if _are_separate(envs) else seeds[0]
     observations: np.ndarray = envs.reset(seed=seed)[0]
     if not np.isfinite(observations).all():
         raise RunError("NaN or infinite observation at step 0 of an episode, from the env's reset")

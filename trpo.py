@@ -10,8 +10,9 @@ Each iteration:
 
 Paper: Schulman et al. 2015, arXiv 1502.05477. Added to it: advantages come from GAE, observations and rewards are
 normalised, time limits bootstrap, the trust region shrinks over the run and the observation statistics freeze early
-(--anneal-kl), the critic has LayerNorm (--critic-norm) and takes its mean error straight into its last bias, and the
-more joints a body has, the less noise each starts with (--init-log-std).
+(--anneal-kl), the critic has LayerNorm (--critic-norm) and takes its mean error straight into its last bias, the more
+joints a body has, the less noise each starts with (--init-log-std), some noise lasts for several steps (--noise-steps),
+and the envs' episodes are put out of step (--stagger).
 
 Shapes: T steps, N envs, B real steps in a batch (at most T * N), obs_dim and act_dim flat sizes.
 Discrete actions have no act_dim axis.
@@ -245,8 +246,8 @@ def collect_rollouts(envs: gym.vector.VectorEnv, agent: "Agent", args: Settings,
     explorer = Explorer(args)
     for iteration in itertools.count():
         # Envs that start together reach their time limit together, and each rollout would show one stage of an episode.
-        restart = np.arange(args.num_envs) % 16 == iteration
-        if args.stagger and iteration > 0 and restart.any() and are_separate(envs):
+        restart = np.arange(args.num_envs) % 16 == iteration  # each env once, in one of the first 16 iterations
+        if args.stagger and iteration > 0 and restart.any() and _are_separate(envs):
             observation = observation.copy()  # the vector env reuses its array
             observation[restart] = envs.reset(options={"reset_mask": restart})[0][restart]
             ended[restart] = episode_return[restart] = discounted_return[restart] = length[restart] = 0
@@ -800,7 +801,7 @@ def play(agent: Agent, env: gym.Env, seed: int, deterministic: bool = True) -> I
         yield reward, info
 
 
-def are_separate(envs: gym.vector.VectorEnv) -> bool:
+def _are_separate(envs: gym.vector.VectorEnv) -> bool:
     """Whether each copy can be seeded and reset by itself."""
     one_by_one = isinstance(envs.unwrapped, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv)
     return one_by_one or hasattr(envs, "takes_seed_list")
@@ -808,7 +809,7 @@ def are_separate(envs: gym.vector.VectorEnv) -> bool:
 
 def reset_envs(envs: gym.vector.VectorEnv, seeds: list[int]) -> np.ndarray:
     """Start every copy from its own seed. A NumPy-batched env has one generator for all, and takes one seed."""
-    seed: Any = seeds if are_separate(envs) else seeds[0]
+    seed: Any = seeds if _are_separate(envs) else seeds[0]
     observations: np.ndarray = envs.reset(seed=seed)[0]
     if not np.isfinite(observations).all():
         raise RunError("NaN or infinite observation at step 0 of an episode, from the env's reset")

@@ -90,16 +90,19 @@ class Recorder(BaseCallback):
 
 
 class Arrival(BaseCallback):
-    """Scores the peer after every `every` seconds of training, off the clock, until it reaches `goal` or `limit`."""
+    """Scores the peer after every `every` steps, off the clock, until it reaches `goal` or `limit` seconds."""
 
     def __init__(self, env_id: str, goal: float, episodes: int, every: float, limit: float) -> None:
         super().__init__()
         self.env_id, self.goal, self.episodes, self.every, self.limit = env_id, goal, episodes, every, limit
         self.seconds, self.score, self.resumed = 0.0, -np.inf, time.monotonic()
+        self.due = every
 
     def _on_step(self) -> bool:
-        if (trained := time.monotonic() - self.resumed) < self.every:
+        trained = time.monotonic() - self.resumed
+        if self.num_timesteps < self.due and self.seconds + trained < self.limit:
             return True
+        self.due += self.every
         self.seconds += trained
         self.score = float(evaluate(self.model, self.env_id, self.episodes).mean())
         self.resumed = time.monotonic()

@@ -37,8 +37,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 Result = dict[str, float]
 CHEETAH = "HalfCheetah-v5"
 SOLVED = 475
-GOALS = {CHEETAH: (4000, 1_000_000), "LunarLanderContinuous-v3": (200, 300_000)}  # the score, and our run's length
+GOALS = {CHEETAH: (4000, 1_000_000), "LunarLanderContinuous-v3": (200, 500_000)}  # the score, and our run's length
 RACE_EPISODES = 5
+RACE_STEPS = 10_000  # between one scoring and the next, on both sides
+FIRST_SEED = 201  # tuning used lower ones
 PATIENCE = 15  # a peer is stopped at this many times our time
 
 
@@ -121,7 +123,7 @@ def zoo_cartpole(turns: Turns, seed: int) -> Result:
 
 
 def ours_to_score(task: str, goal: float, steps: int, seed: int) -> Result:
-    """PPO with its defaults, scored every 10,000 steps."""
+    """PPO with its defaults, scored as it trains."""
     from ppo_continuous import Args, train
 
     scores = []
@@ -132,7 +134,7 @@ def ours_to_score(task: str, goal: float, steps: int, seed: int) -> Result:
 
     with tempfile.TemporaryDirectory() as folder, silence():
         args = Args(env_id=task, total_timesteps=steps, seed=seed, run_dir=folder)
-        summary = train(replace(args, eval_every=10_000, eval_episodes=RACE_EPISODES), keep_going)
+        summary = train(replace(args, eval_every=RACE_STEPS, eval_episodes=RACE_EPISODES), keep_going)
     return {"solves/s": (scores[-1] >= goal) / summary["train_seconds"], "seconds": summary["train_seconds"]}
 
 
@@ -141,7 +143,7 @@ def theirs_to_score(algorithm: str, task: str, goal: float, our_seconds: float, 
     from peers import ZOO, Arrival, make_peer
 
     peer = make_peer(algorithm, task, seed, **ZOO[task] if algorithm == "ppo" else {"normalize": False})
-    arrival = Arrival(task, goal, RACE_EPISODES, every=our_seconds / 2, limit=PATIENCE * our_seconds)
+    arrival = Arrival(task, goal, RACE_EPISODES, every=RACE_STEPS, limit=PATIENCE * our_seconds)
     peer.learn(10**9, callback=arrival)
     return {"solves/s": 1 / arrival.seconds, "stopped": arrival.score < goal, "score": arrival.score}
 
@@ -212,7 +214,9 @@ def main(args: Args) -> None:
     kept = json.loads(args.record.read_text()) if args.record and args.record.exists() else {}
     results: dict[str, list[list[Result]]] = {name: [] for name in chosen}
     # Ratios shift a little with the machine's speed, so each comparison's pairs are spread over the whole run.
-    for seed, name in tqdm(list(product(range(1, args.pairs + 1), chosen)), unit="pair", disable=None):
+    for seed, name in tqdm(
+        list(product(range(FIRST_SEED, FIRST_SEED + args.pairs), chosen)), unit="pair", disable=None
+    ):
         results[name].append(chosen[name](seed))
         if args.record:
             args.record.write_text(json.dumps(kept | results) + "\n")

@@ -8,6 +8,8 @@ import sys
 import tomllib
 from pathlib import Path
 
+import numpy as np
+import published
 import pytest
 import report
 import speed
@@ -84,6 +86,21 @@ def test_tables_come_from_the_recorded_results():
         assert report.table(report.group(report.read_source(path))) in docs, path.name
     for name, pairs in json.loads((results / "speed.json").read_text()).items():
         assert speed.table_row(name, pairs) in docs
+
+
+def test_the_readmes_figures_come_from_the_recorded_results():
+    readme = " ".join((ROOT / "README.md").read_text().split())
+    tables = published.tables(published.RESULTS)
+    assert all(" ".join(table.split()) in readme for table in tables)
+
+    races = json.loads((published.RESULTS / "speed.json").read_text())
+    ratios = {
+        name: np.median([a["solves/s"] / b["solves/s"] for a, b in races[name]]) for name in races if "Zoo" in name
+    }
+    assert re.findall(r"([\d.]+) times sooner", readme) == [f"{ratio:.1f}" for ratio in ratios.values()]
+
+    pong = [f"{run['eval_return_mean']:.1f}" for run in report.read_source(published.RESULTS / "pong.jsonl")]
+    assert f"{', '.join(pong[:-1])} and {pong[-1]} of 21" in readme
 
 
 def test_installed_commands(script):

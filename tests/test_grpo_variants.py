@@ -119,7 +119,7 @@ def test_under_episode_means_the_kl_is_averaged_within_each_episode_too():
 
 
 def test_the_penalty_holds_a_fine_tuned_agent_near_its_start_and_survives_a_resume():
-    train(grpo, **brief(grpo), run_dir="first")
+    train(grpo, **brief(grpo), ent_coef=0.3, run_dir="first")  # a policy that never errs could not be turned round
     opposite = brief(grpo, init_from="first", wrappers=["odd_envs:negated"], total_timesteps=3000)
     assert train(grpo, **opposite, run_dir="free")["eval_return_mean"] == 0
     assert train(grpo, **opposite, kl_coef=10, run_dir="held")["eval_return_mean"] == -4

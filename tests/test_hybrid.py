@@ -89,8 +89,8 @@ def test_state_that_escapes_only_later_stops_the_run():
 def test_one_sample_without_scaling_is_ppo():
     names = "learning_rate", "gae_lambda", "gamma", "update_epochs", "num_minibatches", "hidden_dim"
     settings = {name: getattr(ppo.Args, name) for name in names} | {"env_id": "Hopper-v5", "env_kwargs": "{}"}
-    train(ppo, **settings, run_dir="ppo")
-    train(hybrid, **settings, num_samples=1, reward_scaling="none")
+    train(ppo, **settings, stagger=False, noise_steps=1, run_dir="ppo")
+    train(hybrid, **settings, num_samples=1, reward_scaling="none", freeze_norm=False)
     assert_close(checkpoint()["agent"], checkpoint("ppo")["agent"], atol=1e-5, rtol=1e-4)
     for ours, theirs in zip(rows(), rows("ppo"), strict=True):
         assert ours["losses/policy_loss"] == pytest.approx(theirs["losses/policy_loss"], abs=1e-4)

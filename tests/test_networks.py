@@ -92,7 +92,7 @@ def test_normalised_values_do_not_depend_on_their_unit(unit):
     assert_allclose(agent.normalize(unit * values), expected, atol=1e-4)
 
 
-@pytest.mark.parametrize(("shape", "std"), [((1,), 0.5), ((4,), 0.5), ((9,), 1 / 3), ((5, 5), 0.2)])
+@pytest.mark.parametrize(("shape", "std"), [((1,), 1.0), ((4,), 0.5), ((9,), 1 / 3), ((5, 5), 0.2)])
 def test_more_joints_start_with_less_noise(shape, std):
     assert_allclose(ppo.GaussianActor(2, Box(-3, 3, shape), 8, None).log_std.exp().detach(), std, rtol=1e-6)
     assert_allclose(ppo.GaussianActor(2, Box(-3, 3, shape), 8, 0.0).log_std.detach(), 0)

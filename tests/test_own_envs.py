@@ -126,7 +126,8 @@ def test_drawn_spaces_train_and_act(script, seed, monkeypatch):
 def test_a_value_that_is_not_finite_is_named_with_its_step(script, fault, cli, monkeypatch):
     monkeypatch.setattr(script, "CHECKPOINT_SECONDS", 0)
     settings = tiny(script, **toy(script, CONSTANT, fault=fault, after=120), total_timesteps=5000)
-    status, _, error = cli(script, *flags(settings))
+    in_step = ["--no-stagger"] if hasattr(script.Args, "stagger") else []  # so that all envs have taken 121 steps
+    status, _, error = cli(script, *flags(settings), *in_step)
     assert (status, error) == (1, f"Error: NaN or infinite {fault} at step {121 * settings['num_envs']}\n")
     assert checkpoint()["global_step"] == rows()[-1]["global_step"]
     assert all(tensor.isfinite().all() for tensor in checkpoint()["agent"].values())

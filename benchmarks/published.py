@@ -1,0 +1,108 @@
+"""Set the recorded results beside published ones: the README's tables, and one picture.
+
+python benchmarks/published.py --out docs/published.png
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import tyro
+from matplotlib.figure import Figure
+from records import Record, group, read_source
+from report import final_score, markdown
+
+Scores = dict[str, dict[str, list[float]]]  # who -> task -> each seed's score, or the one published figure
+
+RESULTS = Path(__file__).parent / "results"
+NAMES = {"ppo": "PPO", "trpo": "TRPO"}
+# docs/results.md gives each source, and says how it scores.
+PUBLISHED: dict[str, dict[str, dict[str, float]]] = {
+    "full": {
+        "CleanRL's PPO": {"HalfCheetah": 1443, "Hopper": 2383, "Humanoid": 716, "Walker2d": 2288},
+        "Tianshou's PPO": {"HalfCheetah": 5784, "Hopper": 2609, "Humanoid": 787, "Walker2d": 3589},
+        "RL Zoo's PPO": {"HalfCheetah": 5819, "Hopper": 2410, "Walker2d": 3479},
+        "RL Zoo's TRPO": {"HalfCheetah": 1785, "Hopper": 3618, "Walker2d": 4933},
+    },
+    "control": {
+        "CleanRL's PPO, 8M steps": {
+            "ball_in_cup-catch": 935,
+            "cartpole-swingup": 590,
+            "cheetah-run": 472,
+            "finger-spin": 630,
+            "pendulum-swingup": 472,
+            "reacher-hard": 638,
+            "walker-walk": 306,
+        },
+    },
+}
+
+
+@dataclass
+class Args:
+    """Print the tables, and draw the picture."""
+
+    results: Path = RESULTS
+    """holds full.jsonl and control.jsonl, as report.py's --record writes them"""
+    out: Path = Path("published.png")
+    """the picture"""
+
+
+def last_tenth(run: Record) -> float:
+    """The mean training return over the last tenth of the run."""
+    steps, returns = np.array(run["curve"]["steps"]), np.array(run["curve"]["return"])
+    return returns[steps > 0.9 * run["global_step"]].mean()
+
+
+def scores(results: Path, name: str) -> Scores:
+    """Ours, then the published ones. On DeepMind Control those are returns in training, and so ours are too."""
+    found: Scores = {}
+    score = last_tenth if name == "control" else final_score
+    for (env_id, label), runs in group(read_source(results / f"{name}.jsonl")).items():
+        task = env_id.rpartition("/")[2].rpartition("-v")[0]
+        found.setdefault(NAMES[label], {})[task] = list(map(score, runs))
+    return found | {who: {task: [x] for task, x in row.items()} for who, row in PUBLISHED[name].items()}
+
+
+def tables(results: Path) -> list[str]:
+    texts = []
+    for name in PUBLISHED:
+        found = scores(results, name)
+        rows = [
+            [task, *(f"{np.mean(row[task]):,.0f}" if task in row else "" for row in found.values())]
+            for task in found["PPO"]
+        ]
+        texts.append(markdown(["Task", *found], "|---|" + "--:|" * len(found), rows))
+    return texts
+
+
+def draw(results: Path) -> Figure:
+    """A group of bars for each task. Ours are in colour, with a dot for each seed."""
+    figure = Figure(figsize=(11, 5.5), layout="constrained")
+    titles = "MuJoCo: final return after 1M steps", "DeepMind Control: return in training, ours at 1M steps"
+    for panel, name, title in zip(figure.subplots(1, 2), PUBLISHED, titles, strict=True):
+        found = scores(results, name)
+        tasks, height = list(found["PPO"]), 0.8 / len(found)
+        colours = iter(["C0", "C1"]), iter(["0.75", "0.55", "0.35", "0.88"])
+        for i, (who, row) in enumerate(found.items()):
+            places, is_published = (
+                [tasks.index(task) - 0.4 + (i + 0.5) * height for task in row],
+                who in PUBLISHED[name],
+            )
+            means, label = list(map(np.mean, row.values())), who if is_published else f"our {who}"
+            panel.barh(places, means, height, color=next(colours[is_published]), label=label)
+            for place, seeds in zip(places, () if is_published else row.values(), strict=False):
+                panel.plot(seeds, [place] * len(seeds), "k.", markersize=4)
+        panel.set_yticks(range(len(tasks)), tasks)
+        panel.set(title=title, ylim=(len(tasks) - 0.5, -0.5))
+        panel.legend(loc="upper center", bbox_to_anchor=(0.5, -0.06), ncols=3, fontsize=8, frameon=False)
+    return figure
+
+
+def main(args: Args) -> None:
+    print("\n".join(tables(args.results)), end="")
+    draw(args.results).savefig(args.out, dpi=90)
+
+
+if __name__ == "__main__":
+    main(tyro.cli(Args))
