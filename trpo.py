@@ -11,8 +11,8 @@ Each iteration:
 Paper: Schulman et al. 2015, arXiv 1502.05477. Added to it: advantages come from GAE, observations and rewards are
 normalised, time limits bootstrap, the trust region shrinks over the run and the observation statistics freeze early
 (--anneal-kl), the critic has LayerNorm (--critic-norm) and takes its mean error straight into its last bias, the more
-joints a body has, the less noise each starts with (--init-log-std), some noise lasts for several steps (--noise-steps),
-and the envs' episodes are put out of step (--stagger).
+joints a body has, the less noise each starts with (--init-log-std), and some noise lasts for several steps
+(--noise-steps).
 
 Shapes: T steps, N envs, B real steps in a batch (at most T * N), obs_dim and act_dim flat sizes.
 Discrete actions have no act_dim axis.
@@ -82,8 +82,8 @@ class Settings:
     """envs played side by side"""
     num_steps: int = 128
     """steps per env in each iteration"""
-    stagger: bool = field(default=True, kw_only=True, metadata={"if_absent": False})
-    """restart each env once, at a time of its own, so that every rollout holds all stages of an episode"""
+    stagger: bool = field(default=False, kw_only=True)
+    """restart each env once, so that every rollout holds all stages of an episode, but fewer of its last rewards"""
     noise_steps: int = field(default=8, kw_only=True, metadata={"if_absent": 1})
     """early in a run, a quarter of the envs keep their noise for this many steps, to find rare rewards; 1 for none"""
     hidden_dim: int = 128

@@ -50,12 +50,15 @@ def test_the_noise_lasts_and_not_the_action():
     assert (second - first)[3].item() == pytest.approx(5)
 
 
-def test_grpos_rollouts_use_it():
-    args = grpo.Args(env_id="Acrobot-v1", env_kwargs='{"max_episode_steps": 16}')
-    agent = grpo.make_agent(args)
+@pytest.mark.parametrize("script", [grpo, ppo, trpo], ids=name_of)
+@pytest.mark.parametrize("noise_steps", [1, 4, 8])
+def test_rollouts_have_the_noise_that_the_flag_asks_for(script, noise_steps):
+    args = script.Args(env_id="Pendulum-v1", env_kwargs='{"max_episode_steps": 16}', noise_steps=noise_steps)
+    agent, envs = script.make_agent(args), script.make_envs(args)
     torch.nn.init.zeros_(agent.actor.network[-1].weight)
-    actions = grpo.collect_rollout(grpo.make_envs(args), agent, args, 0).actions
-    assert ((actions.diff(dim=0) != 0).sum(0) <= 1).tolist() == [0, 0, 0, 1] * 4
+    collect = grpo.collect_rollout if script is grpo else lambda *given: next(script.collect_rollouts(*given))
+    actions = collect(envs, agent, args, 0).actions[:16]
+    assert [len(actions[:, n].unique()) for n in range(16)] == [16, 16, 16, 16 // noise_steps] * 4
 
 
 @pytest.mark.parametrize("vectorization", ["sync", "async", "envpool"])

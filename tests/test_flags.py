@@ -40,7 +40,7 @@ def test_each_flag_changes_the_result(script):
         base |= {"env_id": "InvertedPendulum-v5", "env_kwargs": "{}"}
     train(script, **base)
     for field in fields(script.Args):
-        if field.name not in RUN_FLAGS | {"max_zscore"}:  # which test_grpo_variants.py covers
+        if field.name not in RUN_FLAGS | {"max_zscore", "noise_steps"}:  # see test_grpo_variants and test_exploration
             value = base.get(field.name, field.default)
             other = OTHER_VALUES.get(field.name) or (not value if field.type is bool else None)
             if other is None:
