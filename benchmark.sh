@@ -52,6 +52,8 @@ ablation defaults    ppo_continuous  MountainCarContinuous-v0 --total-timesteps 
 ablation fresh-noise ppo_continuous  MountainCarContinuous-v0 --total-timesteps 50000 --noise-steps 1
 ablation defaults    ppo_continuous  shimmy:dm_control/ball_in_cup-catch-v0 --total-timesteps 150000 --eval-episodes 5
 ablation in-step     ppo_continuous  shimmy:dm_control/ball_in_cup-catch-v0 --total-timesteps 150000 --eval-episodes 5 --no-stagger
+ablation defaults    ppo_continuous  shimmy:dm_control/pendulum-swingup-v0 --eval-episodes 5 --total-timesteps 250000
+ablation in-step     ppo_continuous  shimmy:dm_control/pendulum-swingup-v0 --eval-episodes 5 --total-timesteps 250000 --no-stagger
 
 hybrid  hybrid-grpo  hybrid_grpo     Reacher-v5           $scarce --num-samples 8
 hybrid  plain-ppo    ppo_continuous  Reacher-v5           $scarce

@@ -79,7 +79,7 @@ def tables(results: Path) -> list[str]:
 def draw(results: Path) -> Figure:
     """A group of bars for each task. Ours are in colour, with a dot for each seed."""
     figure = Figure(figsize=(11, 5.5), layout="constrained")
-    titles = "MuJoCo: final return after 1M steps", "DeepMind Control: return in training, ours at 1M steps"
+    titles = "MuJoCo: final return", "DeepMind Control: return in training"
     for panel, name, title in zip(figure.subplots(1, 2), PUBLISHED, titles, strict=True):
         found = scores(results, name)
         tasks, height = list(found["PPO"]), 0.8 / len(found)
@@ -89,7 +89,7 @@ def draw(results: Path) -> Figure:
                 [tasks.index(task) - 0.4 + (i + 0.5) * height for task in row],
                 who in PUBLISHED[name],
             )
-            means, label = list(map(np.mean, row.values())), who if is_published else f"our {who}"
+            means, label = list(map(np.mean, row.values())), who if is_published else f"our {who}, 1M steps"
             panel.barh(places, means, height, color=next(colours[is_published]), label=label)
             for place, seeds in zip(places, () if is_published else row.values(), strict=False):
                 panel.plot(seeds, [place] * len(seeds), "k.", markersize=4)
