@@ -56,7 +56,7 @@ class Settings:
     """shrink the trust region linearly to 0, and freeze the observation statistics after a quarter of the run"""
     cg_iters: int = 10
     """conjugate-gradient steps; more gets closer to the natural gradient and takes longer"""
-    cg_damping: float = 0.02
+    cg_damping: float = 0.1
     """added to the Fisher matrix's diagonal; higher leans towards the plain gradient"""
     cg_stride: int = 4
     """estimate the Fisher matrix from one in this many states; higher is faster and noisier"""
