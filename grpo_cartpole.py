@@ -220,7 +220,7 @@ def peer_groups(args: Settings) -> np.ndarray:
 
 
 class Explorer:
-    """Samples actions. Early in a run, every fourth env draws the same random numbers for `noise_steps` steps in a row.
+    """Samples actions. Early in a run, every fourth env repeats its own random numbers for `noise_steps` steps.
 
     Fresh noise at every step cancels itself out, and seldom carries a body as far as a distant reward. The update
     treats lasting noise as if it were fresh. That biases the gradient, which is why it stops.

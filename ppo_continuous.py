@@ -82,7 +82,7 @@ class Settings:
     num_steps: int = 128
     """steps per env in each iteration"""
     stagger: bool = field(default=True, kw_only=True, metadata={"if_absent": False})
-    """restart each env once, at a time of its own, so that every rollout holds all stages of an episode"""
+    """restart the envs one after another early on, so that every rollout holds all stages of an episode"""
     noise_steps: int = field(default=8, kw_only=True, metadata={"if_absent": 1})
     """early in a run, a quarter of the envs keep their noise for this many steps, to find rare rewards; 1 for none"""
     hidden_dim: int = 128
@@ -208,7 +208,7 @@ class Rollout:
 
 
 class Explorer:
-    """Samples actions. Early in a run, every fourth env draws the same random numbers for `noise_steps` steps in a row.
+    """Samples actions. Early in a run, every fourth env repeats its own random numbers for `noise_steps` steps.
 
     Fresh noise at every step cancels itself out, and seldom carries a body as far as a distant reward. The update
     treats lasting noise as if it were fresh. That biases the gradient, which is why it stops.
@@ -240,7 +240,7 @@ def collect_rollouts(envs: gym.vector.VectorEnv, agent: "Agent", args: Settings,
     explorer = Explorer(args)
     for iteration in itertools.count():
         # Envs that start together reach their time limit together, and each rollout would show one stage of an episode.
-        restart = np.arange(args.num_envs) % 16 == iteration  # each env once, in one of the first 16 iterations
+        restart = np.arange(args.num_envs) % 16 == iteration  # env n before iteration n; env 0 just carries on
         if args.stagger and iteration > 0 and restart.any() and _are_separate(envs):
             observation = observation.copy()  # the vector env reuses its array
             observation[restart] = envs.reset(options={"reset_mask": restart})[0][restart]
