@@ -5,7 +5,7 @@
 set -euo pipefail
 
 # Flags that several rows share.
-joints='--gamma 0.99 --gae-lambda 0.9 --learning-rate 7e-4' # for bodies with many joints
+joints='--gamma 0.98 --gae-lambda 0.85 --learning-rate 5e-4 --noise-steps 1' # for bodies with many joints
 pool='--vectorization envpool' # the same tasks, stepped faster
 scarce='--total-timesteps 5000 --num-envs 2 --num-steps 16 --num-minibatches 1 --update-epochs 6' # few steps, tiny batches
 scarce+=' --hidden-dim 64 --gamma 0.9 --gae-lambda 0 --learning-rate 1e-2'
@@ -52,8 +52,13 @@ ablation defaults    ppo_continuous  MountainCarContinuous-v0 --total-timesteps 
 ablation fresh-noise ppo_continuous  MountainCarContinuous-v0 --total-timesteps 50000 --noise-steps 1
 ablation defaults    ppo_continuous  shimmy:dm_control/ball_in_cup-catch-v0 --total-timesteps 150000 --eval-episodes 5
 ablation in-step     ppo_continuous  shimmy:dm_control/ball_in_cup-catch-v0 --total-timesteps 150000 --eval-episodes 5 --no-stagger
+ablation defaults    ppo_continuous  shimmy:dm_control/cartpole-swingup-v0 --total-timesteps 200000 --eval-episodes 5
+ablation in-step     ppo_continuous  shimmy:dm_control/cartpole-swingup-v0 --total-timesteps 200000 --eval-episodes 5 --no-stagger
+ablation defaults    ppo_continuous  shimmy:dm_control/cheetah-run-v0 --total-timesteps 200000 --eval-episodes 5
+ablation in-step     ppo_continuous  shimmy:dm_control/cheetah-run-v0 --total-timesteps 200000 --eval-episodes 5 --no-stagger
 ablation defaults    ppo_continuous  shimmy:dm_control/pendulum-swingup-v0 --eval-episodes 5 --total-timesteps 250000
 ablation in-step     ppo_continuous  shimmy:dm_control/pendulum-swingup-v0 --eval-episodes 5 --total-timesteps 250000 --no-stagger
+ablation bolder      ppo_continuous  shimmy:dm_control/pendulum-swingup-v0 --learning-rate 3e-3 --ent-coef 0.02
 
 hybrid  hybrid-grpo  hybrid_grpo     Reacher-v5           $scarce --num-samples 8
 hybrid  plain-ppo    ppo_continuous  Reacher-v5           $scarce
