@@ -58,7 +58,6 @@ ablation defaults    ppo_continuous  shimmy:dm_control/cheetah-run-v0 --total-ti
 ablation in-step     ppo_continuous  shimmy:dm_control/cheetah-run-v0 --total-timesteps 200000 --eval-episodes 5 --no-stagger
 ablation defaults    ppo_continuous  shimmy:dm_control/pendulum-swingup-v0 --eval-episodes 5 --total-timesteps 250000
 ablation in-step     ppo_continuous  shimmy:dm_control/pendulum-swingup-v0 --eval-episodes 5 --total-timesteps 250000 --no-stagger
-ablation bolder      ppo_continuous  shimmy:dm_control/pendulum-swingup-v0 --learning-rate 3e-3 --ent-coef 0.02
 
 hybrid  hybrid-grpo  hybrid_grpo     Reacher-v5           $scarce --num-samples 8
 hybrid  plain-ppo    ppo_continuous  Reacher-v5           $scarce
