@@ -259,7 +259,7 @@ def collect_rollout(envs: gym.vector.VectorEnv, agent: "Agent", args: Settings, 
         with torch.inference_mode():
             action = explorer.sample(agent.actor(agent.normalize(state)), global_step)
         observation, reward, terminated, truncated, info = envs.step(agent.actor.to_env(action))
-        global_step += int(playing.sum())  # only to say where a NaN arose
+        global_step += int(playing.sum())  # ends the lasting noise, and says where a NaN arose
         check_finite(global_step, observation=observation, reward=reward)
         rows.append((state, action, reward, playing, info))
         playing = playing & ~(terminated | truncated)

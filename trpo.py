@@ -266,7 +266,7 @@ def collect_rollouts(envs: gym.vector.VectorEnv, agent: "Agent", args: Settings,
             infos.append(info)
             real[t] = ~ended  # as of the step before
             ended = terminated[t] | truncated[t]
-            global_step += int(real[t].sum())  # only to say where a NaN arose
+            global_step += int(real[t].sum())  # ends the lasting noise, and says where a NaN arose
             check_finite(global_step, observation=observation, reward=rewards[t])
 
             episode_return += rewards[t]
