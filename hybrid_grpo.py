@@ -145,6 +145,7 @@ def learn(
 
         # The normaliser moves last, so that the update saw the same inputs as the policy that acted.
         # It moves the policy too, which a falling learning rate has less and less room to undo.
+        # So it stops part of the way, except to learn the scale of an input that has been constant until now.
         moments, observed = agent.observation_moments, rollout.observations[:-1][rollout.real]
         first_varied = (observed.std(0) > 1e-6 * abs(observed.mean(0))) & ~moments.varies().numpy(force=True)
         if remaining > 0.5 or not args.freeze_norm or first_varied.any():

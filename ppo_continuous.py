@@ -240,7 +240,8 @@ def collect_rollouts(envs: gym.vector.VectorEnv, agent: "Agent", args: Settings,
     explorer = Explorer(args)
     for iteration in itertools.count():
         # Envs that start together reach their time limit together, and each rollout would show one stage of an episode.
-        restart = np.arange(args.num_envs) % 16 == iteration  # env n before iteration n; env 0 just carries on
+        # So they restart once, in 16 groups: group n before iteration n, while group 0 just carries on.
+        restart = np.arange(args.num_envs) % 16 == iteration
         if args.stagger and iteration > 0 and restart.any() and _are_separate(envs):
             observation = observation.copy()  # the vector env reuses its array
             observation[restart] = envs.reset(options={"reset_mask": restart})[0][restart]

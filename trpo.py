@@ -138,6 +138,7 @@ def learn(
 
         # The normaliser moves last, so that the update saw the same inputs as the policy that acted.
         # It moves the policy too, which a shrinking trust region soon has no room to undo.
+        # So it stops part of the way, except to learn the scale of an input that has been constant until now.
         moments, observed = agent.observation_moments, rollout.observations[:-1][rollout.real]
         first_varied = (observed.std(0) > 1e-6 * abs(observed.mean(0))) & ~moments.varies().numpy(force=True)
         if remaining > 0.75 or not args.anneal_kl or first_varied.any():
@@ -246,7 +247,8 @@ def collect_rollouts(envs: gym.vector.VectorEnv, agent: "Agent", args: Settings,
     explorer = Explorer(args)
     for iteration in itertools.count():
         # Envs that start together reach their time limit together, and each rollout would show one stage of an episode.
-        restart = np.arange(args.num_envs) % 16 == iteration  # env n before iteration n; env 0 just carries on
+        # So they restart once, in 16 groups: group n before iteration n, while group 0 just carries on.
+        restart = np.arange(args.num_envs) % 16 == iteration
         if args.stagger and iteration > 0 and restart.any() and _are_separate(envs):
             observation = observation.copy()  # the vector env reuses its array
             observation[restart] = envs.reset(options={"reset_mask": restart})[0][restart]
