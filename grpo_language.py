@@ -1,108 +1,1037 @@
 """GRPO (Group Relative Policy Optimization) on a language model, in one file.
 
     python grpo_language.py
-    python grpo_language.py --task larger
+    python grpo_language.py --env-id calculator
+
+It is grpo_cartpole.py in an env that speaks text: an observation is the next message, and an action is the model's
+reply. A task with one question and one answer is an episode of one step.
 
 Each iteration:
-  1. Draw `n_groups` problems, and sample `group_size` completions of each one's prompt.
-  2. Reward each completion. Its advantage is its reward's z-score within its group.
-  3. Make the tokens of the better completions likelier, within a clip range.
+  1. Draw `n_groups` problems, and play `group_size` episodes of each.
+  2. In a group where none is right, put the known answer in place of the last episode, if it earns more than all.
+  3. An episode's advantage is its return's z-score within its group.
+  4. Make the tokens of the better episodes likelier, within a clip range.
 
-Paper: Shao et al. 2024 (DeepSeekMath), arXiv 2402.03300. Departures: the loss is a mean over all tokens and has no KL
-term, unless you give `--loss-mean episode` and `--kl-coef`. It adds a capped entropy bonus, and freezes the embeddings.
+Paper: Shao et al. 2024 (DeepSeekMath), arXiv 2402.03300. Departures: step 2 is an addition, a demonstration as in LUFFY
+(arXiv 2504.14945), which --no-demonstrations leaves out. The loss is a mean over all tokens and has no KL term, unless
+you give `--loss-mean episode` and `--kl-coef`. The embeddings are frozen.
 
-Shapes: G prompts, N completions of up to T tokens, V tokens in the vocabulary. Start at `iterate`.
+Shapes: G groups of K episodes, N turns in a piece, P tokens in a prompt, T in a completion, V in the vocabulary.
+
+Read from `train` to the end of Update, which is the whole algorithm. Until Networks, know that `policy.sample(turns)`
+writes each turn's completion, and that `policy(turns)` gives the log-probabilities of those completions' tokens.
 """
 
-import copy
+import asyncio
+import importlib
+import inspect
 import json
 import math
+import operator
+import os
+import pkgutil
 import random
 import re
 import runpy
+import shlex
+import signal
 import sys
+import tempfile
 import time
+import uuid
+import zipfile
 import zlib
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
+from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
+import filelock
+import gymnasium as gym
+import numpy as np
 import torch
+import torch.distributed as distributed
 import tyro
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 from tqdm import tqdm
 
-__all__ = ["Args", "RunError", "UsageError", "main", "train"]
 SCRIPT = "grpo_language"
-ENDED = -1  # stands in for the tokens after a completion's end-of-sequence token
 MAX_ENTROPY = 0.5  # a token earns no more bonus past this, or rambling would pay better than the task
-TIED = """Every group has tied for 10 iterations, so nothing can be learned: GRPO needs rewards that differ.
-Unless the task is solved, give partial credit in `reward`, or raise --temperature, --ent-coef or --max-new-tokens."""
+SAMPLING_ROOM = 32  # sampling keeps only keys and values, so its pieces hold this many times the tokens
+
+Tokens = tuple[int, ...]
+Message = dict[str, Any]  # its "role" and its "content"
+Row = dict[str, Any]  # a problem: its "prompt", and perhaps its "answer" and other columns
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Args:
     """Teach a language model a task with GRPO."""
 
-    task: str = "sort"
-    """sort, larger, count (with --max-new-tokens 20), or a module with problem(rng) and reward(completion, answer)"""
-    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    """a causal language model: its name on the Hugging Face hub, or a folder"""
-    iterations: int = 50
-    """rounds of sampling and updating"""
+    iterations: int = 30
+    """rounds of sampling and updating; 0 only scores the model"""
     n_groups: int = 6
-    """prompts in each iteration"""
+    """problems in each iteration, over all processes"""
     group_size: int = 8
-    """completions of each prompt; more are less likely to tie"""
-    max_new_tokens: int = 8
-    """a completion is cut after this many tokens"""
+    """episodes of each problem; more are less likely to tie"""
+    demonstrations: bool = True
+    """let a group in which nothing is right learn from the known answer; textbook GRPO does not"""
     temperature: float = 1.0
     """divides the logits, in sampling and in the loss alike; higher explores more"""
     norm_adv: bool = True
     """divide advantages by their group's standard deviation; Dr. GRPO does not"""
     loss_mean: Literal["step", "episode"] = "step"
-    """step: all tokens weigh the same; episode: all completions do, so the tokens of long ones weigh less"""
+    """step: all tokens weigh the same; episode: all episodes do, so the tokens of long ones weigh less"""
     clip_coef: float = 0.2
     """how far a token's probability ratio may move from 1 and still be rewarded; it acts from the second epoch on"""
     clip_coef_high: float | None = None
     """replaces --clip-coef for ratios above 1; DAPO's 0.28 lets unlikely tokens grow faster"""
     kl_coef: float = 0.0
     """weight of the KL from the model that the run started with; higher stays nearer to it"""
-    ent_coef: float = 0.08
-    """weight of the bonus for a token's entropy, up to half a nat; higher keeps a group's completions different"""
+    ent_coef: float = 0.0
+    """weight of the bonus for a token's entropy, up to half a nat; 0.08 keeps a group's completions different"""
     update_epochs: int = 1
-    """gradient steps on each iteration's completions"""
-    learning_rate: float = 2e-5
-    """Adam's step size, which falls linearly to 0 over the run"""
+    """gradient steps on each iteration's episodes"""
+    learning_rate: float | None = None
+    """Adam's step size, which falls linearly to 0 over the run; by default 5e-5, or ten times that with LoRA"""
+    task: str = "sort"
+    """sort, larger, count, a .jsonl, .csv or .parquet file, or a module with problem(rng)"""
+    test_file: str | None = None
+    """evaluate on all of this file, instead of on the one prompt in five that is otherwise held out"""
+    rewards: tuple[str, ...] = ()
+    """functions with TRL's signature, each as module:function; their sum replaces a task's reward, or joins an env's"""
+    env_id: str | None = None
+    """in place of --task: calculator, or module:Id for an env whose observations and actions are text"""
+    env_kwargs: str = "{}"
+    """a JSON object for the env's constructor"""
+    max_new_tokens: int = 20
+    """a completion is cut after this many tokens"""
+    max_turns: int = 10
+    """an episode is cut after this many completions"""
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """a causal language model or a LoRA adapter: its name on the Hugging Face hub, or a folder"""
+    system_prompt: str | None = ""
+    """opens each chat that has no system message; None leaves that to the chat template"""
+    template_kwargs: str = "{}"
+    """a JSON object for the chat template, such as '{"enable_thinking": false}'"""
+    lora_rank: int = 0
+    """train only a LoRA adapter of this rank on every linear layer; 0 trains the model itself"""
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    """what the model computes in; the weights that are trained stay in float32"""
+    piece_tokens: int = 256
+    """about how many tokens a backward pass holds; higher takes more memory, and is faster on a GPU"""
     seed: int = 1
     """the same seed gives the same run"""
-    eval_episodes: int = 100
-    """held-out problems in each evaluation, if the task has that many"""
     cuda: bool = False
-    """put the model on the GPU; this is untested"""
+    """put the model on the GPU"""
+    exp_name: str = SCRIPT
+    """names the experiment in the run folder, reports and wandb"""
     run_dir: str | None = None
     """where to write the run; by default a new folder under runs/"""
     resume: str | None = None
-    """continue the run in this folder with its saved settings, which a flag that is not at its default replaces"""
+    """continue the run in this folder with its saved settings; --iterations may change its length"""
+    evaluate: str | None = None
+    """evaluate this run folder, perhaps on another --test-file, with no training"""
+    eval_episodes: int = 100
+    """problems in each evaluation of an env, a module or a built-in task; a file's test set is scored whole"""
     track: bool = False
     """log to Weights & Biases"""
+    wandb_project_name: str = "single-file-rl"
+    """the wandb project for --track"""
+    wandb_entity: str | None = None
+    """the wandb team for --track; by default your own"""
 
-    def __post_init__(self) -> None:
-        lowest = {"group_size": 2, "kl_coef": 0, "ent_coef": 0, "seed": 0}  # every other number must be above 0
-        for name, value in vars(self).items():
-            if type(value) in (int, float) and not lowest.get(name, 1e-30) <= value < 2**32:
-                raise UsageError(f"--{name.replace('_', '-')} cannot be {value}: it is too small, or not finite")
-
-
-class UsageError(ValueError):
-    """The command cannot work as given; exit status 2."""
-
-
-class RunError(RuntimeError):
-    """The run cannot go on. Its last checkpoint stands; exit status 1."""
+    def __new__(cls, **keywords: Any) -> "Args":
+        """Note what a program names, for `settled`. `dataclasses.replace` names everything, which says nothing."""
+        args = super().__new__(cls)
+        vars(args)["named"] = set(keywords) if len(keywords) < len(fields(cls)) else set()
+        return args
 
 
-# ======================================================== Tasks =======================================================
+# ====================================================== Training ======================================================
+
+
+def train(args: Args, callback: Callable[[dict[str, float]], bool | None] | None = None) -> "Summary":
+    """Train, resume or only evaluate a model. `callback` gets each metrics row, and ends the run with False."""
+    args = settled(args)
+    with joined_processes(args), closing(make_task(args)) as task:
+        seed_global_generators(args.seed)  # so that every process starts with the same adapter
+        policy = Policy(args)
+        if args.evaluate or args.iterations == 0:
+            return evaluate_only(policy, task, args)
+        check_lengths(task, policy, args)
+        reference = policy.snapshot() if args.kl_coef else None
+        learning_rate = args.learning_rate or (5e-4 if args.lora_rank else 5e-5)
+        optimizer = torch.optim.Adam(policy.parameters(), learning_rate, fused=True)
+
+        with Run(args, callback, agent=policy, optimizer=optimizer) as run:  # what is named here is saved and resumed
+            run.score_before(task)
+            while not run.is_over():
+                remaining = 1 - run.iteration / args.iterations
+                optimizer.param_groups[0]["lr"] = remaining * learning_rate
+
+                episodes = sample_episodes(policy, task, run.iteration, args)
+                groups = in_groups(episodes, args.group_size)
+                if args.demonstrations:
+                    add_demonstrations(groups, policy, task, run.iteration, args)
+                metrics = update(policy, reference, optimizer, groups, args)
+                run.record(episodes, metrics)  # only what the model itself wrote
+            return run.finish(task)
+
+
+# ===================================================== Experience =====================================================
+
+
+@dataclass(eq=False)
+class Turn:
+    """A completion, with the very tokens that it was sampled after. So nothing in the loss needs a mask."""
+
+    prompt: Tokens  # the whole conversation so far, as the chat template writes it
+    noise: random.Random | None  # its episode's own, so that batching changes no sample; None takes the likeliest token
+    completion: Tokens = ()  # with its end token, unless it was cut
+    entropy: float = 0.0  # summed over the completion's tokens
+    advantage: float = 0.0
+    weight: float = 0.0  # of each of its tokens in the loss
+
+
+class Episode:
+    """One conversation between the model and an env."""
+
+    def __init__(self, env: gym.Env, seed: int) -> None:
+        seed_global_generators(seed)  # for envs that draw from these instead of from `self.np_random`
+        observation, self.info = env.reset(seed=seed)
+        self.env, self.seed = env, seed
+        self.noise: random.Random | None = None
+        self.columns: Row = self.info | {"prompt": observation}  # what the reward functions get
+        self.messages = as_messages(observation)
+        self.turns: list[Turn] = []
+        self.env_reward = 0.0
+        self.rewards: dict[str, float] = {}  # from each reward function
+        self.notes: dict[str, Any] = {}  # what those functions ask to have logged
+        self.ended = self.cut = False
+
+    def step(self, turn: Turn, text: str) -> None:
+        observation, reward, terminated, truncated, self.info = self.env.step(text)
+        self.turns.append(turn)
+        self.messages.append({"role": "assistant", "content": text})
+        self.env_reward += float(reward)
+        self.ended = bool(terminated or truncated)
+        self.cut |= bool(truncated and not terminated)
+        if not self.ended:
+            self.messages += as_messages(observation)
+
+    @property
+    def total_reward(self) -> float:
+        return self.env_reward + sum(self.rewards.values())
+
+    @property
+    def length(self) -> int:
+        return sum(len(turn.completion) for turn in self.turns)
+
+    @property
+    def is_right(self) -> bool:
+        """The env says so, and no reward does. What was cut is never right."""
+        return bool(self.info.get("is_success")) and not self.cut
+
+
+def play(episodes: list[Episode], policy: "Policy", args: Args, demonstrate: bool = False) -> None:
+    """Take turns until every episode has ended or is cut. To `demonstrate` is to say what the env's info suggests."""
+    going = episodes
+    for _ in range(args.max_turns):
+        turns = {episode: Turn(policy.encode(episode.messages), episode.noise) for episode in going}
+        turns = {episode: turn for episode, turn in turns.items() if policy.has_room(turn.prompt)}
+        if demonstrate:
+            for episode, turn in turns.items():
+                turn.completion = policy.as_completion(episode.info["demonstration"])[: args.max_new_tokens]
+        else:
+            for piece in pieces(list(turns.values()), policy.sampling_size, SAMPLING_ROOM * args.piece_tokens):
+                policy.sample(piece)
+        for episode, turn in turns.items():
+            episode.cut |= turn.completion[-1] not in policy.end_tokens
+            episode.step(turn, policy.decode(turn.completion))
+        going = [episode for episode in turns if not episode.ended]
+    for episode in episodes:
+        episode.cut |= not episode.ended  # it ran out of turns or of context
+
+
+def sample_episodes(policy: "Policy", task: "Task", iteration: int, args: Args) -> list[Episode]:
+    """This process's groups, one after another. A group's episodes share a seed, and so start alike."""
+    groups = own_share(range(iteration * args.n_groups, (iteration + 1) * args.n_groups))
+    places = [(group, member) for group in groups for member in range(args.group_size)]
+    episodes = task.start([task.training_seeds[group] for group, _ in places])
+    for episode, place in zip(episodes, places, strict=True):
+        episode.noise = random.Random(f"{args.seed} {place}")
+    play(episodes, policy, args)
+    add_rewards(episodes, task, iteration, args)
+    return episodes
+
+
+def in_groups(episodes: list[Episode], size: int) -> list[list[Episode]]:
+    return [episodes[start : start + size] for start in range(0, len(episodes), size)]
+
+
+def add_demonstrations(groups: list[list[Episode]], policy: "Policy", task: "Task", iteration: int, args: Args) -> None:
+    """GRPO can only prefer one sample to another, so a model that is never right settles on its best wrong answer.
+
+    A demonstration ends that. It is rewarded and trained on like any sample, and stops coming once samples succeed.
+    """
+    failed = [group for group in groups if not any(episode.is_right for episode in group)]
+    failed = [group for group in failed if group[0].columns.get("demonstration") is not None]
+    shown = task.start([group[0].seed for group in failed])
+    play(shown, policy, args, demonstrate=True)
+    add_rewards(shown, task, iteration, args)
+    for group, demonstration in zip(failed, shown, strict=True):
+        if demonstration.total_reward > max(episode.total_reward for episode in group):
+            group[-1] = demonstration
+
+
+# ===================================================== Advantages =====================================================
+
+
+def zscore_advantages(returns: np.ndarray, divide: bool) -> np.ndarray:
+    """A = (return - mean) / standard deviation, within one group (K,). A group that ties, up to rounding, gets 0."""
+    centred, spread = returns - returns.mean(), returns.std()
+    if spread <= 1e-10 * np.abs(returns).max():
+        return np.zeros_like(returns)
+    return centred / spread if divide else centred
+
+
+def weighted_turns(groups: list[list[Episode]], args: Args) -> list[Turn]:
+    """Give each turn its episode's advantage. The tokens' weights add up to 1 over all processes."""
+    all_lengths = gathered([episode.length for group in groups for episode in group])
+    turns = []
+    for group in groups:
+        advantages = zscore_advantages(np.array([episode.total_reward for episode in group]), args.norm_adv)
+        for episode, advantage in zip(group, advantages, strict=True):
+            divisor = sum(all_lengths) if args.loss_mean == "step" else len(all_lengths) * episode.length
+            for turn in episode.turns:
+                turns.append(replace(turn, advantage=float(advantage), weight=1 / divisor))
+    return turns
+
+
+# ======================================================= Update =======================================================
+
+
+def pieces(turns: list[Turn], size: Callable[[list[Turn]], float], limit: int) -> Iterator[list[Turn]]:
+    """Split turns so that memory does not grow with the batch, and no prompt is padded to a much longer one."""
+    piece: list[Turn] = []
+    for turn in sorted(turns, key=lambda turn: (len(turn.prompt), turn.prompt, len(turn.completion), turn.completion)):
+        if piece and (size([*piece, turn]) > limit or len(turn.prompt) > 1.25 * len(piece[0].prompt) + 8):
+            yield piece
+            piece = []
+        piece.append(turn)
+    if piece:
+        yield piece
+
+
+def clipped_policy_terms(log_ratio: Tensor, advantages: Tensor, low: float, high: float) -> dict[str, Tensor]:
+    """For each token, -min(ratio * A, clip(ratio, 1 - low, 1 + high) * A), and how far the policy has moved."""
+    ratio = log_ratio.exp()
+    clipped = ratio.clamp(1 - low, 1 + high)
+    return {
+        "policy_loss": -torch.min(ratio * advantages, clipped * advantages),
+        "approx_kl": log_ratio.expm1() - log_ratio,
+        "clipfrac": (ratio != clipped).float(),
+    }
+
+
+def piece_loss(
+    piece: list[Turn], new: "Scores", old: Tensor, anchor: Tensor | None, args: Args
+) -> tuple[Tensor, dict[str, float]]:
+    """This piece's part of the loss, and of each metric. `old` and `anchor` are log-probabilities (N, T)."""
+    advantages = old.new_tensor([[turn.advantage] for turn in piece])
+    weights = old.new_tensor([[turn.weight] for turn in piece]) * new.real
+    terms = clipped_policy_terms(new.log_probs - old, advantages, args.clip_coef, args.clip_coef_high or args.clip_coef)
+    loss = terms["policy_loss"]
+    if anchor is not None:  # q - 1 - log q, with q = reference / new, estimates the KL and is never negative
+        log_q = anchor - new.log_probs
+        terms["reference_kl"] = log_q.expm1() - log_q
+        loss = loss + args.kl_coef * terms["reference_kl"]
+    if args.ent_coef:
+        loss = loss - args.ent_coef * new.entropy.clamp(max=MAX_ENTROPY)
+    return (weights * loss).sum(), {name: (weights * term).sum().item() for name, term in terms.items()}
+
+
+def update(
+    policy: "Policy",
+    reference: dict[str, Tensor] | None,
+    optimizer: torch.optim.Optimizer,
+    groups: list[list[Episode]],
+    args: Args,
+) -> dict[str, float]:
+    """One step per epoch. Its gradient is summed over pieces and processes, and is the same however they are cut."""
+    turns = weighted_turns(groups, args)
+    if not (args.kl_coef or args.ent_coef):  # then a turn with no advantage has no gradient
+        turns = [turn for turn in turns if turn.advantage]
+    batch = list(pieces(turns, policy.scoring_size, args.piece_tokens))
+    with torch.no_grad():
+        anchors = [policy.with_weights(reference, piece).log_probs if reference else None for piece in batch]
+
+    old = []
+    for epoch in range(args.update_epochs):
+        parts = []
+        for index, piece in enumerate(batch):
+            new = policy(piece)
+            if epoch == 0:  # the policy has not moved since it sampled, so every ratio is 1
+                old.append(new.log_probs.detach())
+            loss, part = piece_loss(piece, new, old[index], anchors[index], args)
+            loss.backward()
+            parts.append(part)
+            del new, loss  # or what is left of this piece's graph would outlive the next one's forward pass
+        parameters = list(policy.trained().values())
+        sum_gradients(parameters)
+        if not nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True).isfinite():
+            raise RunError("NaN or infinite gradient: lower --learning-rate")
+        optimizer.step()
+        optimizer.zero_grad()
+
+    parts = gathered(parts)
+    names = ["policy_loss", "approx_kl", "clipfrac"] + ["reference_kl"] * bool(reference)
+    metrics = {f"losses/{name}": sum(part[name] for part in parts) for name in names}
+    return metrics | averages(gathered([group_metrics(group) for group in groups]))
+
+
+def group_metrics(group: list[Episode]) -> dict[str, float]:
+    advantages = zscore_advantages(np.array([episode.total_reward for episode in group]), divide=False)
+    return {"charts/tied_groups": not advantages.any(), "charts/demonstrated_groups": group[-1].noise is None}
+
+
+# ====================================================== Networks ======================================================
+
+
+class Scores(NamedTuple):
+    """Of the tokens of N completions. Past a completion's end, all three are 0."""
+
+    log_probs: Tensor  # (N, T)
+    entropy: Tensor  # (N, T)
+    real: Tensor  # (N, T)
+
+
+class Policy(nn.Module):
+    """The language model. Sampling and scoring both go through `predict`, so they are the same policy."""
+
+    def __init__(self, args: Args) -> None:
+        super().__init__()
+        self.temperature, self.max_new_tokens = args.temperature, args.max_new_tokens
+        self.device = torch.device("cuda" if args.cuda else "cpu")
+        self.autocast = partial(torch.autocast, self.device.type, torch.bfloat16, enabled=args.dtype == "bfloat16")
+        try:
+            model, self.tokenizer = load_model(args)
+        except Exception as error:
+            advice = '. Install the extra: pip install ".[language]"' if isinstance(error, ImportError) else ""
+            raise UsageError(f"cannot load --model {args.model}: {error}{advice}") from None
+        self.model = model.to(self.device).eval()  # with no dropout, which would make two passes differ
+        self.context = getattr(model.config.get_text_config(), "max_position_embeddings", math.inf)
+        self.recurrent_layers = recurrent_layers(model)
+        self.end_tokens = end_tokens(model, self.tokenizer)
+        model.generation_config.eos_token_id = self.end_tokens  # for whoever uses the saved model
+        set_chat_template(self.tokenizer, args)
+
+    def encode(self, messages: list[Message]) -> Tokens:
+        """Control tokens that were typed into a message stay text."""
+        if self.tokenizer.chat_template:
+            return tuple(self.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"])
+        text = "\n".join(message["content"] for message in messages)
+        return tuple(self.tokenizer.encode(text, split_special_tokens=True))
+
+    def decode(self, completion: Tokens) -> str:
+        """Without the end token, but with any other special one, such as </think>."""
+        return str(self.tokenizer.decode([token for token in completion if token not in self.end_tokens]))
+
+    def as_completion(self, text: str) -> Tokens:
+        tokens = self.tokenizer.encode(text, add_special_tokens=False)
+        return *(token for token in tokens if token not in self.end_tokens), self.end_tokens[0]
+
+    def has_room(self, prompt: Tokens) -> bool:
+        return bool(len(prompt) + self.max_new_tokens <= self.context)
+
+    def predict(self, tokens: Tensor, mask: Tensor, cache: Any, keep: int) -> tuple[Tensor, Any]:
+        """Log-probabilities (N, keep, V) of the next token. `mask` spans the cache too, and is 0 on left padding."""
+        positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
+        if all(self.recurrent_layers):  # nothing looks back at earlier tokens
+            mask = mask[:, -tokens.shape[1] :]
+        inputs = {"attention_mask": mask, "position_ids": positions, "cache": cache}
+        with self.autocast():
+            output = self.model(input_ids=tokens, **inputs, use_cache=True, logits_to_keep=keep)
+        return (output.logits[:, -keep:].float() / self.temperature).log_softmax(-1), output.cache
+
+    def padded(self, sequences: Sequence[Tokens], side: str) -> tuple[Tensor, Tensor]:
+        """Tokens, and a mask that is 0 on the padding."""
+        rows = [torch.tensor(sequence) for sequence in sequences]
+        tokens = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1, padding_side=side).to(self.device)
+        return tokens.clamp(min=0), (tokens >= 0).long()
+
+    @torch.no_grad()
+    def sample(self, turns: list[Turn]) -> None:
+        """Write each turn's completion. Turns that agree so far share a row, and those that have ended leave."""
+        prompts, rows = distinct([turn.prompt for turn in turns])
+        tokens, mask = self.padded(prompts, "left")
+        cache = None
+        for _ in range(self.max_new_tokens):
+            log_probs, cache = self.predict(tokens, mask, cache, keep=1)
+            probabilities = log_probs[:, 0].exp()  # (rows, V)
+            entropies = torch.special.entr(probabilities).sum(-1).tolist()
+            if not np.isfinite(entropies).all():
+                raise RunError("the model's probabilities are NaN: lower --learning-rate")
+            chosen = choose(probabilities[rows], [turn.noise for turn in turns])
+            branches = {}
+            for turn, row, token in zip(turns, rows, chosen, strict=True):
+                turn.completion += (token,)
+                turn.entropy += entropies[row]
+                if token not in self.end_tokens:
+                    branches[turn] = row, token
+            if not branches:
+                break
+            turns = list(branches)
+            pairs, rows = distinct(list(branches.values()))
+            parents, tokens = torch.tensor(pairs, device=self.device).split(1, dim=1)
+            if parents[:, 0].tolist() != list(range(len(mask))):  # this copies the whole cache
+                cache.reorder_cache(parents[:, 0])
+            mask = nn.functional.pad(mask[parents[:, 0]], (0, 1), value=1)
+
+    def forward(self, turns: list[Turn]) -> Scores:
+        """Score each turn's completion. Each prompt is read once, and identical turns are scored once."""
+        pairs, copies = distinct([(turn.prompt, turn.completion) for turn in turns])
+        prompts, rows = distinct([prompt for prompt, _ in pairs])
+        tokens, mask = self.padded(prompts, "left")
+        completions, real = self.padded([completion for _, completion in pairs], "right")
+        later = completions.shape[1] - 1  # the prompt predicts the first token, and each token the next
+        whole_mask = nn.functional.pad(mask[rows], (0, later), value=1)
+        if any(self.recurrent_layers) or not later:  # a recurrent state is overwritten in place, so cannot be shared
+            whole = torch.cat([tokens[rows], completions[:, :-1]], 1)
+            log_probs = self.predict(whole, whole_mask, None, keep=later + 1)[0]
+        else:
+            first, cache = self.predict(tokens, mask, None, keep=1)
+            cache.reorder_cache(torch.tensor(rows, device=self.device))
+            log_probs = torch.cat([first[rows], self.predict(completions[:, :-1], whole_mask, cache, keep=later)[0]], 1)
+        chosen = log_probs.gather(-1, completions[..., None])[..., 0]
+        entropy = -(log_probs.exp() * log_probs).sum(-1)
+        return Scores((chosen * real)[copies], (entropy * real)[copies], real[copies])
+
+    def sampling_size(self, turns: list[Turn]) -> float:
+        return len(turns) * (len(turns[-1].prompt) + self.max_new_tokens)
+
+    def scoring_size(self, turns: list[Turn]) -> float:
+        """In tokens. The first prompt is free, or a long one would be read again for each of its completions."""
+        prompt, completion = len(turns[-1].prompt), max(len(turn.completion) for turn in turns)
+        rows = len({(turn.prompt, turn.completion) for turn in turns})
+        prompts = rows if any(self.recurrent_layers) else len({turn.prompt for turn in turns})
+        return (prompts - 1) * prompt + rows * (completion + prompt / 8)  # each row copies its prompt's keys and values
+
+    def trained(self) -> dict[str, Tensor]:
+        return {name: parameter for name, parameter in self.named_parameters() if parameter.requires_grad}
+
+    def snapshot(self) -> dict[str, Tensor]:
+        """Only what is trained is copied, which with LoRA is only the adapter."""
+        return {name: parameter.detach().clone() for name, parameter in self.trained().items()}
+
+    def with_weights(self, snapshot: dict[str, Tensor], turns: list[Turn]) -> Scores:
+        return torch.func.functional_call(self, snapshot, (turns,))
+
+    def state_dict(self) -> dict[str, Any]:  # type: ignore[override]
+        """A checkpoint leaves out what is frozen, which --model still has."""
+        weights = {name: parameter.detach() for name, parameter in self.trained().items()}
+        return weights | {"chat_template": self.tokenizer.chat_template}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:  # type: ignore[override]
+        for name, parameter in self.trained().items():
+            if name not in state or state[name].shape != parameter.shape:
+                raise UsageError(f"the saved run does not fit this --model or --lora-rank, at {name}")
+            parameter.detach().copy_(state[name])
+        self.tokenizer.chat_template = state.get("chat_template", self.tokenizer.chat_template)
+
+
+def distinct(items: list[Any]) -> tuple[list[Any], list[int]]:
+    """The different items, and where among them each item is."""
+    places = {item: place for place, item in enumerate(dict.fromkeys(items))}
+    return list(places), [places[item] for item in items]
+
+
+def choose(probabilities: Tensor, noises: list[Any]) -> list[int]:
+    """A token from each row (N, V): the first whose cumulative probability reaches a uniform draw."""
+    if noises[0] is None:
+        return probabilities.argmax(-1).tolist()
+    cumulative = probabilities.cumsum(-1)
+    draws = cumulative.new_tensor([[1 - noise.random()] for noise in noises])
+    return torch.searchsorted(cumulative, draws * cumulative[:, -1:])[:, 0].tolist()
+
+
+def load_model(args: Args) -> tuple[Any, Any]:
+    """The model and its tokenizer. What is trained is in float32, since bfloat16 would round small updates away."""
+    import peft
+    import transformers
+
+    is_adapter = transformers.utils.find_adapter_config_file(args.model)
+    base = str(peft.PeftConfig.from_pretrained(args.model).base_model_name_or_path) if is_adapter else args.model
+    if Path(base).exists():  # an adapter names its base, and must find it from any working directory
+        base = str(Path(base).resolve())
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(
+        base, dtype=args.dtype if args.lora_rank else "float32"
+    )
+    model.config.use_cache = model.generation_config.use_cache = True  # Trainer saves these as false
+    if is_adapter:
+        model = peft.PeftModel.from_pretrained(model, args.model, is_trainable=True)
+        if not args.lora_rank:
+            model = model.merge_and_unload().requires_grad_(True)
+        elif args.lora_rank != model.peft_config["default"].r:
+            raise ValueError(f"to go on training this adapter, give --lora-rank {model.peft_config['default'].r}")
+    elif args.lora_rank:
+        lora = peft.LoraConfig(r=args.lora_rank, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
+        model = peft.get_peft_model(model, lora)
+    model.get_input_embeddings().requires_grad_(False)
+
+    has_tokenizer = not is_adapter or transformers.utils.has_file(args.model, "tokenizer_config.json")
+    source = args.model if has_tokenizer else base
+    return model, transformers.AutoTokenizer.from_pretrained(source, sanitize_control_tokens=True)
+
+
+def recurrent_layers(model: Any) -> list[bool]:
+    """For each layer, whether it keeps a state that every token overwrites, as in Mamba and Qwen3.5."""
+    from transformers import DynamicCache
+
+    return [hasattr(layer, "recurrent_states") for layer in DynamicCache(config=model.config).layers]
+
+
+def end_tokens(model: Any, tokenizer: Any) -> list[int]:
+    """Those of the tokenizer and of the generation config. The first is the one that the template ends a reply with."""
+    listed = np.atleast_1d(model.generation_config.eos_token_id).tolist()
+    tokens = [token for token in [tokenizer.eos_token_id, *listed] if token is not None]
+    if not tokens:
+        raise UsageError("neither the model's tokenizer nor its generation config has an end token")
+    if tokenizer.chat_template:
+        chat = [{"role": "user", "content": "1"}, {"role": "assistant", "content": "2"}]
+        ending = tokenizer.apply_chat_template(chat, tokenize=False).rpartition("2")[2]
+        tokens = [token for token in tokenizer.encode(ending, add_special_tokens=False) if token in tokens] + tokens
+    return distinct(tokens)[0]
+
+
+MARK = "{#- settings of grpo_language.py -#}"
+ADD_SYSTEM = """{%- if messages[0].role != 'system' -%}
+{%- set messages = [{'role': 'system', 'content': SYSTEM}] + messages -%}
+{%- endif -%}"""
+FOLD_SYSTEM = """{%- if messages[0].role == 'system' -%}
+{%- set opening = messages[0].content ~ '\\n\\n' if messages[0].content else '' -%}
+{%- set messages = [{'role': 'user', 'content': opening ~ messages[1].content}] + messages[2:] -%}
+{%- endif -%}"""
+
+
+def set_chat_template(tokenizer: Any, args: Args) -> None:
+    """Write the system prompt, --template-kwargs and any date into the template, which is saved with the model."""
+    keywords = json_object(args.template_kwargs, "--template-kwargs")
+    if not tokenizer.chat_template:
+        if args.system_prompt or keywords:
+            raise UsageError(f"--system-prompt and --template-kwargs need a chat template, and {args.model} has none")
+        return
+    template = tokenizer.get_chat_template()
+    template = re.sub(r"""strftime_now\((["'])(.*?)\1\)""", lambda call: repr(time.strftime(call[2])), template)
+    lines = [MARK]
+    for name, value in keywords.items():
+        if not re.search(rf"\b{re.escape(name)}\b", template):
+            raise UsageError(f"--template-kwargs: the chat template of {args.model} does not use {name}")
+        lines.append(f"{{%- set {name} = {name} | default({value!r}) -%}}")
+    if args.system_prompt or (args.system_prompt == "" and MARK not in template):  # a trained model keeps its own
+        lines.append(ADD_SYSTEM.replace("SYSTEM", repr(args.system_prompt)))
+    if not has_system_role(tokenizer):
+        lines.append(FOLD_SYSTEM)
+    tokenizer.chat_template = "\n".join([*lines, template])
+
+
+def has_system_role(tokenizer: Any) -> bool:
+    from jinja2 import TemplateError
+
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hello"}]
+    try:
+        return "Be brief." in tokenizer.apply_chat_template(chat, tokenize=False)
+    except TemplateError:
+        return False
+
+
+# ===================================================== Processes ======================================================
+
+
+@contextmanager
+def joined_processes(args: Args) -> Iterator[None]:
+    """torchrun starts one process for each GPU, or for each share of a CPU, and ends them all if one fails."""
+    joins = "WORLD_SIZE" in os.environ and not distributed.is_initialized()
+    if joins:
+        if args.cuda:
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        distributed.init_process_group("nccl" if args.cuda else "gloo")
+    yield
+    if joins:  # not after a failure, when it would wait for the others
+        distributed.destroy_process_group()
+
+
+def is_first_process() -> bool:
+    return not distributed.is_initialized() or distributed.get_rank() == 0
+
+
+def own_share(items: Sequence[int]) -> Sequence[int]:
+    if not distributed.is_initialized():
+        return items
+    rank, count = distributed.get_rank(), distributed.get_world_size()
+    return items[len(items) * rank // count : len(items) * (rank + 1) // count]
+
+
+def gathered(items: list[Any]) -> list[Any]:
+    """The items of all processes, in order."""
+    if not distributed.is_initialized():
+        return items
+    lists: list[Any] = [None] * distributed.get_world_size()
+    distributed.all_gather_object(lists, items)
+    return [item for each in lists for item in each]
+
+
+def sum_gradients(parameters: list[Tensor]) -> None:
+    """A process whose groups all tied has no gradient, and must still take part."""
+    for parameter in parameters:
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+        if distributed.is_initialized():
+            distributed.all_reduce(parameter.grad)
+
+
+# ==================================================== Environment =====================================================
+
+
+@dataclass
+class Task:
+    """An env, the seeds to train and to test it on, and the reward functions by name."""
+
+    make_env: Callable[[], gym.Env]
+    training_seeds: list[int]  # one for each group of the run
+    test_seeds: list[int]
+    rewards: dict[str, Callable]
+    envs: list[gym.Env] = field(default_factory=list)
+
+    def start(self, seeds: Sequence[int]) -> list[Episode]:
+        while len(self.envs) < len(seeds):
+            self.envs.append(self.make_env())
+        return list(map(Episode, self.envs, seeds))
+
+    def close(self) -> None:
+        for env in self.envs:
+            if hasattr(env, "close"):  # gem's envs have none
+                env.close()
+
+
+def make_task(args: Args) -> Task:
+    rewards = load_rewards(args.rewards)
+    iterations = 0 if args.evaluate else args.iterations
+    if args.env_id:
+        training_seeds = make_seeds("training", iterations * args.n_groups, args.seed)
+        test_seeds = make_seeds("scoring", args.eval_episodes, args.seed)
+        return Task(partial(make_env, args), training_seeds, test_seeds, rewards)
+
+    test = read_problems(args.test_file) if args.test_file else None
+    if Path(args.task).suffix.lower() in READERS:
+        training, test = split_file(iterations, test, args)
+    else:
+        module = load_task_module(args.task)
+        training, test = draw_problems(module["problem"], iterations, test, args)
+        if "reward" in module and not rewards:
+            rewards = {"task": partial(module_reward, module["reward"])}
+    problems = training + test
+    if not rewards:
+        rewards = {"answer": answer_reward}
+        for place, row in problems:
+            if answer_text(row.get("answer")) is None:
+                raise UsageError(f'{place} needs text as its "answer", unless you give --rewards. It has {row!r:.300}')
+    seeds = list(range(len(problems)))
+    return Task(partial(Questions, problems), seeds[: len(training)], seeds[len(training) :], rewards)
+
+
+def make_env(args: Args) -> gym.Env:
+    """The env of --env-id. Add your own wrappers here."""
+    env_id, keywords = str(args.env_id), json_object(args.env_kwargs, "--env-kwargs")
+    if env_id in BUILT_IN_ENVS:
+        return BUILT_IN_ENVS[env_id](**keywords)
+    module_name, _, name = env_id.partition(":")
+    if name:
+        module = load_module("--env-id", importlib.import_module, module_name)
+        if name not in gym.registry and hasattr(module, "make"):  # gem has a registry of its own
+            return module.make(name, **keywords)
+    return gym.make(name or env_id, disable_env_checker=True, **keywords)  # which would ask for spaces
+
+
+def as_messages(observation: Any) -> list[Message]:
+    """Text is the user's next message. A list holds whole messages, which may have other roles."""
+    if isinstance(observation, str):
+        return [{"role": "user", "content": observation}]
+    if not is_chat(observation):
+        raise UsageError(f"an observation must be text or chat messages, and the env gave {observation!r}")
+    return [dict(message) for message in observation]
+
+
+def is_chat(messages: Any) -> bool:
+    if not (isinstance(messages, list) and messages and all(isinstance(message, dict) for message in messages)):
+        return False
+    return all("role" in message and "content" in message for message in messages)
+
+
+def check_lengths(task: Task, policy: Policy, args: Args) -> None:
+    """Before any training, refuse a problem that the model has no room to read or to get right."""
+    for seed in task.test_seeds[:1] if args.env_id else task.training_seeds + task.test_seeds:  # a reset may be slow
+        (episode,) = task.start([seed])
+        place = episode.env.problems[seed].place if isinstance(episode.env, Questions) else f"--env-id {args.env_id}"
+        prompt = policy.encode(episode.messages)
+        if not prompt or not policy.has_room(prompt):
+            sizes = f"its prompt has {len(prompt)} tokens, and --max-new-tokens is {args.max_new_tokens}"
+            raise UsageError(f"{place} does not fit the model's context of {policy.context}: {sizes}")
+        if answer_reward in task.rewards.values() and not args.env_id:
+            needed = len(policy.as_completion(str(answer_text(episode.columns["answer"]))))
+            if needed > args.max_new_tokens:
+                raise UsageError(f"{place} has an answer that needs --max-new-tokens {needed} or more")
+
+
+def make_seeds(use: str, count: int, *entropy: int) -> list[int]:
+    """Each use has its own range. They are hashed, so that runs with neighbouring seeds share no env stream."""
+    low, size = {"training": (0, 2**30), "scoring": (2**30, 2**29), "choosing": (3 * 2**29, 2**29)}[use]
+    return (low + np.random.SeedSequence(entropy, spawn_key=[low]).generate_state(count) % size).tolist()
+
+
+def seed_global_generators(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+
+
+# ====================================================== Problems ======================================================
+
+
+class Problem(NamedTuple):
+    place: str  # where it comes from, for messages
+    row: Row
+
+
+class Questions(gym.Env):
+    """Episodes of one step, whose seed is a problem's number. Their rewards come from `add_rewards`."""
+
+    def __init__(self, problems: list[Problem]) -> None:
+        self.problems = problems
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        row = self.problems[seed].row
+        self.answer = row.get("answer")
+        return row["prompt"], row | {"demonstration": answer_text(row.get("demonstration") or self.answer)}
+
+    def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
+        is_known = answer_text(self.answer) is not None
+        return "", 0.0, True, False, {"is_success": credit(action, self.answer) == 1} if is_known else {}
+
+
+def is_held_out(row: Row) -> bool:
+    """One prompt in five, chosen by its checksum."""
+    return zlib.crc32(prompt_key(row).encode()) % 5 == 0
+
+
+def prompt_key(row: Row) -> str:
+    prompt = row["prompt"]
+    return prompt if isinstance(prompt, str) else "\n".join(str(message["content"]) for message in prompt)
+
+
+def split_file(iterations: int, test: list[Problem] | None, args: Args) -> tuple[list[Problem], list[Problem]]:
+    """A problem for each group of the run, in shuffled passes over the file, and the test set."""
+    needed = iterations * args.n_groups
+    problems = read_problems(args.task) if needed or test is None else []
+    test = test or [problem for problem in problems if is_held_out(problem.row)]
+    tested = {prompt_key(problem.row) for problem in test}
+    problems = [problem for problem in problems if prompt_key(problem.row) not in tested]
+    if not test or (needed and not problems):
+        raise UsageError(
+            f"{args.task} needs more prompts, or another --test-file: no prompt is both trained and tested"
+        )
+    rng = random.Random(args.seed)
+    training: list[Problem] = []
+    while len(training) < needed:
+        training += rng.sample(problems, len(problems))
+    return training[:needed], test
+
+
+def draw_problems(
+    draw: Callable, iterations: int, test: list[Problem] | None, args: Args
+) -> tuple[list[Problem], list[Problem]]:
+    """A problem for each group of the run, and the test set, which is the same for every seed."""
+    tested = {prompt_key(problem.row) for problem in test or []}
+
+    def next_problem(rng: random.Random, held_out: bool) -> Problem:
+        for _ in range(1000):
+            pair = draw(rng)
+            if not (isinstance(pair, tuple | list) and len(pair) == 2):
+                raise UsageError(f"{args.task}: problem(rng) must return (prompt, answer), and gave {pair!r}")
+            problem = checked(f"{args.task}'s problem {pair[0]!r:.60}", {"prompt": pair[0], "answer": pair[1]})
+            if held_out == (prompt_key(problem.row) in tested if tested else is_held_out(problem.row)):
+                return problem
+        raise UsageError(f"{args.task} has too few different prompts to train on some and hold out others")
+
+    training = []
+    for iteration in range(iterations):
+        rng = random.Random(f"{args.seed} {iteration}")
+        training += [next_problem(rng, held_out=False) for _ in range(args.n_groups)]
+    if test is None:
+        rng = random.Random(0)
+        drawn = [next_problem(rng, held_out=True) for _ in range(20 * args.eval_episodes)]
+        different = {prompt_key(problem.row): problem for problem in drawn}
+        test = list(different.values())[: args.eval_episodes]
+    return training, test
+
+
+def load_task_module(name: str) -> dict[str, Any]:
+    if name in BUILT_IN_TASKS:
+        return {"problem": BUILT_IN_TASKS[name]}
+    setting = f"--task, which may also be one of {list(BUILT_IN_TASKS)} or a file of {list(READERS)},"
+    module: dict[str, Any] = load_module(setting, runpy.run_path if name.endswith(".py") else runpy.run_module, name)
+    if "problem" not in module:
+        raise UsageError(f"--task {name} has no function problem(rng)")
+    return module
+
+
+def read_json_lines(path: Path) -> Iterator[tuple[str, Any]]:
+    """Not through `datasets`, which turns "2020-01-01" into a date, and "007" into 7 if another row has a number."""
+    with path.open(encoding="utf-8-sig") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                if line.strip():
+                    yield f"line {number}", json.loads(line)
+            except json.JSONDecodeError as error:
+                raise ValueError(f"line {number} is not JSON: {error.msg}") from None
+
+
+def read_table(path: Path) -> Iterator[tuple[str, Any]]:
+    from datasets import Dataset
+
+    with tempfile.TemporaryDirectory() as cache:
+        if path.suffix.lower() == ".csv":
+            as_text = dict.fromkeys(["prompt", "answer", "demonstration"], str)
+            table = Dataset.from_csv(str(path), cache_dir=cache, converters=as_text, na_filter=False)
+        else:
+            table = Dataset.from_parquet(str(path), cache_dir=cache)
+        if "__index_level_0__" in table.column_names and path.suffix.lower() == ".csv":
+            raise ValueError("row 1 has more fields than the header: put text with a comma in quotes")
+        for number, row in enumerate(table.to_list(), 1):
+            yield f"row {number}", row
+
+
+READERS = {".jsonl": read_json_lines, ".json": read_json_lines, ".csv": read_table, ".parquet": read_table}
+
+
+def read_problems(name: str) -> list[Problem]:
+    path = Path(name).expanduser()
+    if not path.is_file() or path.suffix.lower() not in READERS:
+        raise UsageError(f"{name} is not a file that ends in one of {list(READERS)}")
+    try:
+        rows = list(READERS[path.suffix.lower()](path))
+    except Exception as error:
+        raise UsageError(f"cannot read {name}: {error.__cause__ or error}") from None
+    if not rows:
+        raise UsageError(f"{name} has no rows")
+    return [checked(f"{name}, {place}", row) for place, row in rows]
+
+
+def checked(place: str, row: Any) -> Problem:
+    prompt = row.get("prompt") if isinstance(row, dict) else None
+    is_text = isinstance(prompt, str) and prompt.strip()
+    if not (is_text or (is_chat(prompt) and row["prompt"][-1]["role"] != "assistant")):
+        raise UsageError(f'{place} needs a "prompt": text, or chat messages that await a reply. It has {row!r:.300}')
+    return Problem(place, row)
+
+
+# ====================================================== Rewards =======================================================
+
+
+def add_rewards(episodes: list[Episode], task: Task, iteration: int, args: Args) -> None:
+    """Call each reward function once for all episodes, as TRL does. None means that it does not apply."""
+    keywords = reward_keywords(episodes, iteration, args)
+    for name, function in task.rewards.items() if episodes else ():
+        values = function(**keywords)
+        if inspect.iscoroutine(values):
+            values = asyncio.run(values)
+        if not hasattr(values, "__len__") or len(values) != len(episodes):
+            raise RunError(f"the reward {name} must return a list of {len(episodes)} numbers, and gave {values!r}")
+        for episode, value in zip(episodes, values, strict=True):
+            if value is not None:
+                episode.rewards[name] = float(value)
+    for episode in episodes:
+        if not math.isfinite(episode.total_reward):
+            rewards = {"env": episode.env_reward} | episode.rewards
+            raise RunError(f"NaN or infinite reward in {rewards}, for {episode.messages}")
+
+
+def reward_keywords(episodes: list[Episode], iteration: int, args: Args) -> dict[str, Any]:
+    """A list for each column. A completion is text if its prompt was and it has one turn, and otherwise messages."""
+    from transformers import TrainerState
+
+    def log_metric(name: str, value: float) -> None:
+        for episode in episodes:
+            episode.notes[f"metrics/{name}"] = float(value)
+
+    def log_extra(name: str, values: list[Any]) -> None:
+        for episode, value in zip(episodes, values, strict=True):
+            episode.notes[f"columns/{name}"] = str(value)
+
+    names = {name for episode in episodes for name in episode.columns}
+    keywords: dict[str, Any] = {name: [episode.columns.get(name) for episode in episodes] for name in names}
+    keywords["prompts"] = keywords.pop("prompt", [])
+    keywords["completions"] = []
+    for episode, prompt in zip(episodes, keywords["prompts"], strict=True):
+        replies = episode.messages[len(as_messages(prompt)) :]
+        is_text = isinstance(prompt, str) and not args.env_id
+        keywords["completions"].append(replies[0]["content"] if is_text else replies)
+    keywords["completion_ids"] = [[token for turn in each.turns for token in turn.completion] for each in episodes]
+    keywords["completion_cut"] = [episode.cut for episode in episodes]
+    keywords["trainer_state"] = TrainerState(global_step=iteration, max_steps=args.iterations)
+    return keywords | {"log_metric": log_metric, "log_extra": log_extra}
+
+
+def load_rewards(names: Sequence[str]) -> dict[str, Callable]:
+    """Each goes by its function's name, unless two share that."""
+    short_names = [name.rpartition(":")[2] for name in names]
+    keys = short_names if len(set(short_names)) == len(names) else names
+    return {key: load_function("--rewards", name) for key, name in zip(keys, names, strict=True)}
+
+
+def text_of(completion: str | list[Message]) -> str:
+    return completion if isinstance(completion, str) else completion[-1]["content"]
+
+
+def module_reward(reward: Callable, completions: list[Any], answer: list[Any], **_: Any) -> list[float]:
+    return [float(reward(text_of(completion), right)) for completion, right in zip(completions, answer, strict=True)]
+
+
+def answer_reward(completions: list[Any], answer: list[Any], completion_cut: list[bool], **_: Any) -> list[float]:
+    """The default reward. What was cut earns half, so that the model learns to stop."""
+    cases = zip(completions, answer, completion_cut, strict=True)
+    return [credit(text_of(completion), right) * (0.5 if cut else 1) for completion, right, cut in cases]
+
+
+def credit(completion: str, answer: Any) -> float:
+    """1 for exactly the answer. Text must match, but for spacing and a last full stop, and otherwise earns 0.
+
+    Whole numbers in a list may have any punctuation, and earn the share of the words that are in their right place.
+    """
+    if not isinstance(answer, list):
+        written, right = (text.strip().removesuffix(".").split() for text in (completion, str(answer)))
+        return float(written == right)
+    words = re.findall(r"(?:(?<!\w)-)?\w+", completion)
+    preamble = len(re.findall(r"\w+", re.split(r"\w*\d", completion)[0]))
+    in_place = sum(word == str(number) for word, number in zip(words[preamble:], answer, strict=False))
+    return in_place / max(len(words), len(answer))
+
+
+def answer_text(answer: Any) -> str | None:
+    """How an answer is written, or None if there is none that `credit` can check."""
+    if isinstance(answer, list) and all(type(number) is int for number in answer):
+        return " ".join(map(str, answer)) or None
+    return (str(answer).strip() or None) if isinstance(answer, str | int | float) else None
+
+
+# =================================================== Built-in tasks ===================================================
+
+
 def sort_problem(rng: random.Random) -> tuple[str, list[int]]:
     digits = rng.sample(range(10), 3)
     return "Sort: {} {} {}".format(*digits), sorted(digits)
@@ -118,232 +1047,554 @@ def count_problem(rng: random.Random) -> tuple[str, list[int]]:
     return f"Count from {first} to {first + length - 1}.", list(range(first, first + length))
 
 
-def numbers_reward(completion: str, answer: list[int]) -> float:
-    """The share of numbers in their right place. Text before the first number is free, and any more after it costs."""
-    words = re.split(r"\W+", re.sub(r"^\D+", "", completion))
-    return sum(word == str(number) for word, number in zip(words, answer, strict=False)) / max(len(words), len(answer))
+class Calculator(gym.Env):
+    """A product too hard to guess. A message such as calc(12 * 34) gets its result, and any other is the answer."""
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[str, dict[str, Any]]:
+        super().reset(seed=seed)
+        first, second = self.np_random.integers(100, 1000, 2).tolist()
+        self.product = first * second
+        return f"What is {first} * {second}? You may use calc().", {"demonstration": f"calc({first} * {second})"}
+
+    def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
+        call = re.fullmatch(r"calc\((\d{1,18}) *([-+*]) *(\d{1,18})\)", action.strip())
+        if call:
+            operation = {"+": operator.add, "-": operator.sub, "*": operator.mul}[call[2]]
+            result = operation(int(call[1]), int(call[3]))
+            return f"Result: {result}", 0.0, False, False, {"demonstration": str(result)}
+        is_right = credit(action, self.product) == 1
+        return "", float(is_right), True, False, {"is_success": is_right}
 
 
-class Task:
-    """Two plain functions. One prompt in five, chosen by its checksum, is held out from training."""
-
-    def __init__(self, name: str) -> None:
-        built_in = {"sort": sort_problem, "larger": larger_problem, "count": count_problem}
-        self.name, self.functions = name, dict[str, Any](problem=built_in.get(name), reward=numbers_reward)
-        if name not in built_in:
-            sys.path.append(str(Path.cwd()))
-            try:
-                self.functions = runpy.run_path(name) if name.endswith(".py") else runpy.run_module(name)
-            except Exception as error:
-                raise UsageError(f"--task {name} is not in {list(built_in)}, and fails to load: {error!r}") from None
-
-    def draw(self, rng: random.Random, held_out: bool) -> tuple[str, Any]:
-        for _ in range(1000):
-            try:
-                prompt, answer = self.functions["problem"](rng)
-                if (zlib.crc32(prompt.encode()) % 5 == 0) == held_out:
-                    return prompt, answer
-            except Exception as error:
-                raise RunError(f"{self.name}: problem(rng) must return (prompt text, answer): {error!r}") from None
-        raise RunError(f"{self.name} has too few different prompts to train on some and hold out others")
-
-    def reward(self, completion: str, answer: Any) -> float:
-        try:
-            if math.isfinite(reward := self.functions["reward"](completion, answer)):
-                return float(reward)
-            raise ValueError(f"it is {reward}")
-        except Exception as error:
-            raise RunError(f"{self.name}: reward({completion!r}, {answer!r}) is no finite number: {error!r}") from None
+BUILT_IN_TASKS = {"sort": sort_problem, "larger": larger_problem, "count": count_problem}
+BUILT_IN_ENVS = {"calculator": Calculator}
 
 
-# ======================================================== Policy ======================================================
-class Policy(torch.nn.Module):
-    """The language model. `sample` and `log_probs` both go through `forward`, so they are the same policy."""
-
-    def __init__(self, name: str, temperature: float, device: str = "cpu") -> None:
-        super().__init__()
-        self.temperature = temperature
-        try:
-            from transformers import AutoModelForCausalLM, AutoTokenizer
-
-            self.tokenizer: Any = AutoTokenizer.from_pretrained(name, padding_side="left")
-            self.model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device).eval()
-        except Exception as error:
-            advice = '. Install the extra: pip install ".[language]"' if isinstance(error, ImportError) else ""
-            raise UsageError(f"cannot load --model {name}: {error}{advice}") from None
-        self.model.get_input_embeddings().requires_grad_(False)
-        self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
-        self.end_tokens = torch.tensor(self.model.generation_config.eos_token_id or self.tokenizer.eos_token_id)
-
-    def forward(self, tokens: Tensor, mask: Tensor, cache: Any, keep: int) -> tuple[Tensor, Any]:
-        """Log-probabilities (N, keep, V) of the next token. `mask` spans the cache too, and is 0 on left padding."""
-        positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
-        output = self.model(tokens, attention_mask=mask, position_ids=positions, cache=cache, logits_to_keep=keep)
-        return (output.logits / self.temperature).log_softmax(-1), output.cache
-
-    def read(self, prompts: list[str], groups: Tensor) -> tuple[Tensor, Tensor, Any]:
-        """One pass over each prompt, shared by its whole group. `groups` (N,) gives each completion's prompt."""
-        if chat := bool(self.tokenizer.chat_template):  # an empty system message replaces the template's long one
-            chats = [[{"role": "system", "content": ""}, {"role": "user", "content": text}] for text in prompts]
-            prompts = self.tokenizer.apply_chat_template(chats, tokenize=False, add_generation_prompt=True)
-        batch = self.tokenizer(prompts, padding=True, add_special_tokens=not chat, return_tensors="pt")
-        batch = batch.to(groups.device)
-        log_probs, cache = self(batch.input_ids, batch.attention_mask, None, keep=1)
-        cache.reorder_cache(groups)
-        return log_probs[groups], batch.attention_mask[groups], cache
-
-    @torch.no_grad()
-    def sample(self, prompts: list[str], groups: Tensor, limit: int, greedy: bool = False) -> tuple[Tensor, list]:
-        """Completions, as tokens (N, T) and as texts. Those that have ended leave the batch."""
-        log_probs, mask, cache = self.read(prompts, groups)
-        tokens, rows = groups.new_full((len(groups), limit), ENDED), torch.arange(len(groups), device=groups.device)
-        for t in range(limit):
-            chosen = log_probs[:, 0].argmax(-1) if greedy else log_probs[:, 0].exp().multinomial(1)[:, 0]
-            tokens[rows, t] = chosen
-            going = torch.isin(chosen, self.end_tokens.to(chosen), invert=True).nonzero()[:, 0]
-            if t == limit - 1 or not len(going):
-                break
-            cache.reorder_cache(going)
-            rows, mask = rows[going], torch.nn.functional.pad(mask[going], (0, 1), value=1)
-            log_probs, cache = self(chosen[going, None], mask, cache, keep=1)
-        return tokens[:, : t + 1], [self.tokenizer.decode(row[row != ENDED], True) for row in tokens]
-
-    def log_probs(self, prompts: list[str], groups: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """Each token's log-probability and the entropy there, both (N, T). Identical completions are scored once."""
-        distinct, copies = torch.column_stack([groups, tokens.clamp(min=0)]).unique(dim=0, return_inverse=True)
-        groups, tokens = distinct[:, 0], distinct[:, 1:]
-        log_probs, mask, cache = self.read(prompts, groups)
-        if later := tokens.shape[1] - 1:  # the prompt predicts the first token, and each token the next
-            mask = torch.nn.functional.pad(mask, (0, later), value=1)
-            log_probs = torch.cat([log_probs, self(tokens[:, :-1], mask, cache, keep=later)[0]], 1)
-        entropy = -(log_probs.exp() * log_probs).sum(-1)
-        return log_probs.gather(-1, tokens[..., None])[copies, :, 0], entropy[copies]
+# ===================================================== Evaluation =====================================================
 
 
-# ======================================================= Training =====================================================
-def zscore_advantages(rewards: Tensor, divide: bool) -> Tensor:
-    """A = (reward - group mean) / group standard deviation, with a group in each row. A group that ties gets 0."""
-    centred, spread = rewards - rewards.mean(1, keepdim=True), rewards.std(1, correction=0, keepdim=True)
-    return torch.where(spread > 1e-10 * rewards.abs().max(), centred / spread if divide else centred, 0)
+class Record(NamedTuple):
+    """What is kept of an episode."""
+
+    messages: list[Message]
+    numbers: dict[str, float]  # under their metrics' names
+    columns: dict[str, str]  # from a reward function's log_extra
+
+    @property
+    def total_reward(self) -> float:
+        return self.numbers["charts/episodic_return"]
 
 
-def grpo_losses(new: Tensor, old: Tensor, reference: Tensor, advantages: Tensor, real: Tensor, args: Args) -> dict:
-    """-mean(min(ratio * A, clip(ratio) * A)), and mean(q - 1 - log q) with q = reference / new, over real tokens."""
-    lengths = real.sum(1, keepdim=True).float()
-    weights = lengths.mean() / lengths if args.loss_mean == "episode" else 1
-    ratio, log_q = ((new - old) * real).exp(), (reference - new) * real
-    clipped = ratio.clamp(1 - args.clip_coef, 1 + (args.clip_coef_high or args.clip_coef))
-    terms = {"policy_loss": -weights * torch.min(ratio * advantages, clipped * advantages)}
-    terms |= {"reference_kl": weights * (log_q.expm1() - log_q)} if args.kl_coef else {}
-    terms |= {"approx_kl": ratio - 1 - ratio.log(), "clipfrac": (ratio != clipped).float()}
-    return {name: term[real].mean() for name, term in terms.items()}
+def records_of(episodes: list[Episode]) -> list[Record]:
+    """Of every process's episodes."""
+    records = []
+    for episode in episodes:
+        numbers = {
+            "charts/episodic_return": episode.total_reward,
+            "charts/episodic_length": episode.length,
+            "charts/turns": len(episode.turns),
+            "charts/cut": episode.cut,
+            "losses/entropy": sum(turn.entropy for turn in episode.turns) / max(1, episode.length),
+        }
+        if "is_success" in episode.info:
+            numbers["charts/exact"] = episode.is_right
+        numbers |= {f"rewards/{name}": value for name, value in episode.rewards.items()}
+        numbers |= {name: value for name, value in episode.notes.items() if name.startswith("metrics/")}
+        columns = {name: value for name, value in episode.notes.items() if name.startswith("columns/")}
+        records.append(Record(episode.messages, numbers, columns))
+    records = gathered(records)
+    if any("charts/exact" in record.numbers for record in records):
+        for record in records:  # an episode that never came to a verdict is not right
+            record.numbers.setdefault("charts/exact", False)
+    return records
 
 
-def iterate(policy: Policy, reference: Policy, optimizer: Any, task: Task, rng: random.Random, args: Args) -> tuple:
-    """One iteration. Returns its metrics, and a (prompt, completion, reward) for each sample."""
-    torch.manual_seed(rng.getrandbits(32))
-    prompts, answers = map(list, zip(*(task.draw(rng, held_out=False) for _ in range(args.n_groups)), strict=True))
-    groups = torch.arange(args.n_groups, device=policy.model.device).repeat_interleave(args.group_size)
-    tokens, texts = policy.sample(prompts, groups, args.max_new_tokens)
-    samples = [(prompts[g], text, task.reward(text, answers[g])) for g, text in zip(groups, texts, strict=True)]
-    rewards = torch.tensor([reward for *_, reward in samples], dtype=torch.float64).view(args.n_groups, -1)
-    advantages, real = zscore_advantages(rewards, args.norm_adv), tokens != ENDED
-    for epoch in range(args.update_epochs):
-        new, entropy = policy.log_probs(prompts, groups, tokens)
-        if epoch == 0:  # the policy has not moved since it sampled, so every ratio is 1
-            old = new.detach()
-            anchor = reference.log_probs(prompts, groups, tokens)[0] if args.kl_coef else old
-        losses = grpo_losses(new, old, anchor, advantages.view(-1, 1).to(new), real, args)
-        losses["entropy"], bonus = entropy[real].mean(), entropy[real].clamp(max=MAX_ENTROPY).mean()
-        (losses["policy_loss"] + args.kl_coef * losses.get("reference_kl", 0) - args.ent_coef * bonus).backward()
-        if not torch.nn.utils.clip_grad_norm_(policy.parameters(), 1.0, foreach=True).isfinite():
-            raise RunError("NaN or infinite gradient: lower --learning-rate")
-        optimizer.step()
-        optimizer.zero_grad()
-    charts = {"episodic_return": rewards, "episodic_length": real.sum(1), "tied_groups": (advantages == 0).all(1)}
-    metrics = {f"charts/{name}": values.double().mean().item() for name, values in charts.items()}
-    return metrics | {f"losses/{name}": value.item() for name, value in losses.items()}, samples
+def averages(rows: list[dict[str, float]]) -> dict[str, float]:
+    """Each key's mean over the rows that have it."""
+    keys = dict.fromkeys(key for row in rows for key in row)
+    return {key: float(np.mean([row[key] for row in rows if key in row])) for key in keys}
 
 
-def evaluate(policy: Policy, task: Task, args: Args, title: str) -> dict[str, float]:
-    """The likeliest completions of held-out prompts, which are the same for every seed."""
-    rng = random.Random(0)
-    answers = dict(task.draw(rng, held_out=True) for _ in range(20 * args.eval_episodes))  # repeats count once
-    prompts = list(answers)[: args.eval_episodes]
-    texts = policy.sample(prompts, torch.arange(len(prompts)).to(policy.model.device), args.max_new_tokens, True)[1]
-    rewards = torch.tensor([task.reward(text, answers[prompt]) for prompt, text in zip(prompts, texts, strict=True)])
-    print(*(f"  {prompt!r} -> {text!r}" for prompt, text in zip(prompts[:4], texts, strict=False)), sep="\n")
-    mean, std, exact = rewards.mean().item(), rewards.std(correction=0).item(), (rewards >= 1).double().mean().item()
-    print(f"Exactly right: {exact:.0%}\n{title}: mean return {mean:.3f} ± {std:.3f} over {len(rewards)} episodes")
-    return {"eval_return_mean": mean, "eval_return_std": std, "eval_exact_mean": exact}
+def conversation(record: Record) -> str:
+    return " -> ".join(repr(message["content"]) for message in record.messages)
 
 
-def train(args: Args) -> dict[str, float]:
-    """Train or resume a run, and return the entries of its summary.json. The model goes to the folder's `model`."""
-    folder = Path(args.resume or args.run_dir or f"runs/{SCRIPT}__{args.seed}__{time.time_ns()}").expanduser()
-    saved: dict[str, Any] = {"rows": [], "id": None}
-    if args.resume:
-        try:
-            saved = torch.load(folder / "checkpoint.pt", "cpu", weights_only=True)
-            given = {name: value for name, value in asdict(args).items() if value != getattr(Args, name)}
-            args = Args(**saved["settings"] | {"cuda": False} | given)  # a flag that is given replaces the saved one
-        except Exception as error:
-            raise UsageError(f"cannot resume {folder}: {error!r}") from None
-    elif any(folder.glob("*")):
-        raise UsageError(f"--run-dir {folder} is not empty: --resume it, or choose another folder")
-    task, policy = Task(args.task), Policy(args.model, args.temperature, "cuda" if args.cuda else "cpu")
-    reference = copy.deepcopy(policy).requires_grad_(False) if args.kl_coef else policy
-    optimizer = torch.optim.Adam(policy.parameters(), args.learning_rate, fused=True)
-    if args.resume:
-        policy.load_state_dict(saved.pop("agent"))
-        optimizer.load_state_dict(saved.pop("optimizer"))
-    evaluate(policy, task, args, "Before")
-    config, rows = asdict(args) | {"script": SCRIPT, "env_id": args.task, "exp_name": SCRIPT}, saved["rows"]
-    if args.track:
-        import wandb
+def evaluate(policy: Policy, task: Task, args: Args) -> list[Record]:
+    """Play the test set, which training never sees, with the likeliest tokens."""
+    episodes = task.start(own_share(task.test_seeds))
+    play(episodes, policy, args)
+    add_rewards(episodes, task, args.iterations, args)
+    return records_of(episodes)
 
-        run = wandb.init(project="single-file-rl", config=config, id=saved["id"], resume="allow", reinit="create_new")
-        run.define_metric("*", step_metric="global_step")
-        saved["id"] = run.id
-    print(f"Run folder: {folder}, at iteration {len(rows)} of {args.iterations}")
-    step, seconds = (rows[-1]["global_step"], rows[-1]["global_step"] / rows[-1]["charts/SPS"]) if rows else (0, 0)
-    started, saved_at = time.monotonic() - seconds, -math.inf
-    for iteration in tqdm(range(len(rows), args.iterations), disable=None):
-        optimizer.param_groups[0]["lr"] = rate = args.learning_rate * (1 - iteration / args.iterations)
-        metrics, samples = iterate(policy, reference, optimizer, task, random.Random(f"{args.seed} {iteration}"), args)
-        step, seconds = step + round(metrics["charts/episodic_length"] * len(samples)), time.monotonic() - started
-        rows.append({"global_step": step, "charts/SPS": step / seconds, "charts/learning_rate": rate} | metrics)
-        if args.track:
-            run.log(rows[-1] | {"completions": wandb.Table(["prompt", "completion", "reward"], samples)})
-        if iteration % 5 == 0:
-            tqdm.write("  {!r} -> {!r} earns {:.2f}".format(*samples[0]))
-        if iteration % 10 == 9 and all(row["charts/tied_groups"] == 1 for row in rows[-10:]):
-            tqdm.write(TIED)
-        if seconds - saved_at > 60 or len(rows) == args.iterations:
-            folder.mkdir(parents=True, exist_ok=True)
-            state = {"settings": asdict(args), "agent": policy.state_dict(), "optimizer": optimizer.state_dict()}
-            torch.save(saved | state, folder / "checkpoint.tmp")
-            (folder / "checkpoint.tmp").replace(folder / "checkpoint.pt")
-            (folder / "config.json").write_text(json.dumps(config, indent=2))
-            saved_at = seconds
-        (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    policy.model.save_pretrained(folder / "model")
-    policy.tokenizer.save_pretrained(folder / "model")
-    summary = evaluate(policy, task, args, "Evaluation") | {"global_step": step, "train_seconds": seconds}
-    (folder / "summary.json").write_text(json.dumps(summary, indent=2))
-    if args.track:
-        run.log({"global_step": step, "eval/episodic_return": summary["eval_return_mean"]})
-        run.finish()
+
+class Summary(dict[str, float]):
+    """What `train` returns: the entries of summary.json, and the run's folder as `run_dir`."""
+
+    run_dir: Path
+
+
+def score(records: list[Record], args: Args, folder: Path | None) -> Summary:
+    """Sum up an evaluation, and add its settings and every conversation to the folder's evaluations.jsonl."""
+    returns = [record.total_reward for record in records]
+    summary = Summary(eval_return_std=float(np.std(returns)))
+    for key, mean in averages([record.numbers for record in records]).items():
+        name = re.sub(r"^(charts|losses)/(episodic_)?", "", key)
+        summary[f"eval_{name}_mean"] = mean
+    if folder and is_first_process():
+        summary.run_dir = folder
+        row = {"settings": plain_settings(args), **summary, "returns": returns}
+        row["conversations"] = [record.messages for record in records]
+        with suppress(OSError), open(folder / "evaluations.jsonl", "a") as file:  # the folder may be read-only
+            print(json.dumps(row, default=str), file=file)
     return summary
 
 
-def main() -> None:
+def show(records: list[Record], title: str) -> None:
+    found = averages([record.numbers for record in records])
+    lines = [f"  {conversation(record)}" for record in records[:4]]
+    lines += [f"Mean of {key}: {mean:.3f}" for key, mean in found.items() if key.startswith("rewards/")]
+    lines.append(f"Cut: {found['charts/cut']:.0%}")
+    if "charts/exact" in found:
+        lines.append(f"Exactly right: {found['charts/exact']:.0%}")
+    returns = [record.total_reward for record in records]
+    lines.append(f"{title}: mean return {np.mean(returns):.3f} ± {np.std(returns):.3f} over {len(returns)} episodes")
+    if is_first_process():
+        tqdm.write("\n".join(lines))
+
+
+def digits(number: float) -> str:
+    """At least one decimal and three significant digits, and no exponent."""
+    decimals = 2 - math.floor(math.log10(abs(number))) if number else 1
+    return f"{number:.{max(1, decimals)}f}"
+
+
+def evaluate_only(policy: Policy, task: Task, args: Args) -> Summary:
+    """A saved run, or with --iterations 0 the model as it is."""
+    if args.evaluate:
+        policy.load_state_dict(read_checkpoint(args.evaluate)["agent"])
+    check_lengths(task, policy, args)
+    records = evaluate(policy, task, args)
+    show(records, "Evaluation")
+    return score(records, args, folder_of(args.evaluate) if args.evaluate else None)
+
+
+# =================================================== The run folder ===================================================
+
+FORMAT_VERSION = 3
+CHECKPOINT_SECONDS = 60
+TIED = """Every group has tied for 10 iterations, so nothing can be learned: GRPO needs rewards that differ.
+Unless the task is solved, give answers or partial credit, or raise --temperature, --ent-coef or --max-new-tokens."""
+
+
+class Run(ExitStack):
+    """The run folder, the progress bar and wandb. However a run stops, it resumes from its last checkpoint.
+
+    Every process keeps count, and only the first one writes.
+    """
+
+    def __init__(self, args: Args, callback: Callable | None, **parts: Any) -> None:
+        super().__init__()
+        self.args, self.on_row, self.parts, self.agent = args, callback, parts, parts["agent"]
+        self.task_name = args.env_id or args.task
+        name = re.sub(r"[^\w.-]", "-", f"{self.task_name[-80:]}__{args.exp_name[:30]}__{args.seed}")
+        new_folder = f"runs/{name}__{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
+        self.folder = folder_of(args.resume) if args.resume else Path(args.run_dir or new_folder).expanduser()
+        self.iteration, self.global_step, self.seconds, self.saved_at = 0, 0, 0.0, -math.inf
+        self.ended_early, self.wandb_id, self.tied_for = False, None, 0
+        self.wandb: Any = None
+
+    def __enter__(self) -> "Run":
+        versions = {package: version(package) for package in ("torch", "gymnasium", "transformers", "peft")}
+        versions["file"] = globals().get("__file__", "a notebook")  # which may be an edited copy
+        self.config = plain_settings(self.args) | {"script": SCRIPT, "env_id": self.task_name, "versions": versions}
+        if is_first_process():
+            self.open_folder()
+        elif self.args.resume:
+            self.restore()
+        hidden = None if is_first_process() else True
+        bar = tqdm(initial=self.iteration, total=self.args.iterations, unit="iteration", disable=hidden)
+        self.bar, self.started = self.enter_context(bar), time.monotonic() - self.seconds
+        return self
+
+    def open_folder(self) -> None:
+        with ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            self.lock()
+            if self.args.resume:
+                self.restore()
+                self.drop_later_rows()
+            elif any(
+                (self.folder / name).exists() for name in ("checkpoint.pt", "config.json", "metrics.jsonl", "model")
+            ):
+                raise UsageError(f"--run-dir {self.folder} already holds a run: --resume it, or choose another folder")
+            if self.args.track:
+                self.start_wandb()
+            on_failure.pop_all()
+        print(f"Run folder: {self.folder}", flush=True)
+        self.push(self.say_how_to_resume)
+
+    def lock(self) -> None:
+        """The system drops this lock when the process ends, however it ends."""
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self.enter_context(filelock.FileLock(self.folder / ".lock", timeout=0, fallback_to_soft=False))
+        except filelock.Timeout:
+            raise UsageError(f"{self.folder} is in use by another process: wait for it, or stop it") from None
+        except OSError as error:
+            if not (self.folder.is_dir() and os.access(self.folder, os.W_OK)):
+                raise UsageError(f"cannot use {self.folder} as the run folder: {error}") from None
+            print(f"{self.folder} cannot be locked ({error}), so start no second run in it", file=sys.stderr)
+
+    def restore(self) -> None:
+        """No generator is saved, since every random number follows from the seed and the iteration."""
+        saved = read_checkpoint(self.folder)
+        for name, part in self.parts.items():
+            part.load_state_dict(saved[name])
+        self.iteration, self.global_step = saved["iteration"], saved["global_step"]
+        self.seconds, self.wandb_id = saved["train_seconds"], saved["wandb_id"]
+
+    def drop_later_rows(self) -> None:
+        kept = [row for row in self.read_rows() if row["global_step"] <= self.global_step]  # later ones will come again
+        with self.replacing("metrics.jsonl") as file:
+            file.writelines(f"{json.dumps(row)}\n".encode() for row in kept)
+        if not self.is_over():
+            (self.folder / "summary.json").unlink(missing_ok=True)
+
+    def read_rows(self) -> Iterator[dict[str, float]]:
+        path = self.folder / "metrics.jsonl"
+        for line in path.read_text("utf-8-sig").splitlines() if path.exists() else ():
+            with suppress(ValueError):  # a killed run may have left half a row
+                yield json.loads(line)
+
+    @contextmanager
+    def replacing(self, name: str) -> Iterator[Any]:
+        """Write, then rename, so that a crash or a full disk leaves the old file whole."""
+        with open(self.folder / f"{name}.tmp", "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        (self.folder / f"{name}.tmp").replace(self.folder / name)
+
+    def save(self) -> None:
+        if not all(tensor.isfinite().all() for tensor in self.agent.trained().values()):
+            raise RunError(f"NaN or infinite weight at step {self.global_step}")
+        state = {"format_version": FORMAT_VERSION, "script": SCRIPT, "settings": plain_settings(self.args)}
+        state |= {"iteration": self.iteration, "global_step": self.global_step, "train_seconds": self.seconds}
+        state |= {"wandb_id": self.wandb_id}
+        state |= {key: part.state_dict() for key, part in self.parts.items()}
+        with self.replacing("checkpoint.pt") as file:
+            torch.save(tree_map_only(Tensor, Tensor.cpu, state), file)
+        with self.replacing("config.json") as file:
+            file.write(json.dumps(self.config, indent=2).encode())
+        self.saved_at = self.seconds
+
+    def is_over(self) -> bool:
+        return self.ended_early or self.iteration >= self.args.iterations
+
+    def score_before(self, task: Task) -> None:
+        if self.iteration == 0:
+            show(evaluate(self.agent, task, self.args), "Before")
+            self.started = time.monotonic()  # this was not training time
+
+    def record(self, episodes: list[Episode], metrics: dict[str, float]) -> None:
+        """Close an iteration: log it, and save if it is time to."""
+        records = records_of(episodes)
+        self.iteration += 1
+        self.global_step += int(sum(record.numbers["charts/episodic_length"] for record in records))
+        self.seconds = time.monotonic() - self.started
+        row = {"global_step": self.global_step, "charts/SPS": self.global_step / self.seconds}
+        row["charts/learning_rate"] = self.parts["optimizer"].param_groups[0]["lr"]
+        row |= averages([record.numbers for record in records]) | metrics
+        check_finite(self.global_step, **row)
+        if is_first_process():
+            self.write(row)
+            self.report(row, records)
+        self.ended_early = any(gathered([self.on_row is not None and self.on_row(row) in (False,)]))
+
+    def write(self, row: dict[str, float]) -> None:
+        if self.saved_at < 0:  # before the first row, so that a folder with anything in it can be resumed
+            self.save()
+        with open(self.folder / "metrics.jsonl", "a") as file:
+            print(json.dumps(row), file=file)
+        if self.seconds - self.saved_at > CHECKPOINT_SECONDS:
+            self.save()
+
+    def report(self, row: dict[str, float], records: list[Record]) -> None:
+        if self.wandb:
+            names = list(records[0].columns)
+            cells = [[conversation(each), each.total_reward, *map(each.columns.get, names)] for each in records]
+            table = sys.modules["wandb"].Table(["conversation", "reward", *names], cells)
+            self.tell_wandb("log", row | {"completions": table})
+        if self.iteration % 5 == 1:
+            tqdm.write(f"  {conversation(records[0])} earns {records[0].total_reward:.2f}")
+        is_stuck = row["charts/tied_groups"] == 1 and row.get("charts/exact") != 1
+        self.tied_for = self.tied_for + 1 if is_stuck else 0
+        if self.tied_for == 10:
+            tqdm.write(TIED)
+        self.bar.set_description_str(f"return {digits(row['charts/episodic_return'])}", refresh=False)
+        self.bar.update()
+
+    def finish(self, task: Task) -> Summary:
+        self.bar.close()
+        if is_first_process():
+            self.save()
+            self.agent.model.save_pretrained(self.folder / "model")
+            self.agent.tokenizer.save_pretrained(self.folder / "model")
+            print(f"Model: {self.folder / 'model'}\nLearning curve: {self.draw_curve()}")
+        records = evaluate(self.agent, task, self.args)
+        summary = score(records, self.args, self.folder)
+        summary |= {"global_step": self.global_step, "train_seconds": self.seconds}
+        if is_first_process():
+            with self.replacing("summary.json") as file:
+                file.write(json.dumps(summary, indent=2).encode())
+        show(records, "Evaluation")
+        self.tell_wandb("log", {"global_step": self.global_step, "eval/episodic_return": summary["eval_return_mean"]})
+        return summary
+
+    def draw_curve(self) -> Path:
+        """The return in training."""
+        import matplotlib.figure
+
+        rows = list(self.read_rows())
+        with matplotlib.rc_context({"font.size": 20, "text.parse_math": False, "axes.grid": True}):
+            figure = matplotlib.figure.Figure((12.8, 7.2), dpi=125, layout="constrained")
+            axes = figure.subplots()
+            steps, returns = ([row[key] for row in rows] for key in ("global_step", "charts/episodic_return"))
+            axes.plot(steps, returns, ".-", linewidth=3)
+            axes.set(title=f"{self.args.exp_name} on {self.task_name}", xlabel="tokens", ylabel="return in training")
+            axes.xaxis.set_major_formatter("{x:,.0f}")
+            figure.savefig(self.folder / "curve.png")
+        return self.folder / "curve.png"
+
+    def say_how_to_resume(self, _: Any, error: BaseException | None, __: Any) -> None:
+        """After Ctrl-C or SIGTERM. A stop is treated as a crash is, so there is nothing to save."""
+        if isinstance(error, KeyboardInterrupt | SystemExit) and (self.folder / "checkpoint.pt").exists():
+            command = f"train(Args(resume={str(self.folder)!r}))"  # in a notebook, where there is no file
+            if "__file__" in globals():
+                command = shlex.join([sys.executable, __file__, "--resume", str(self.folder)])
+            print(f"Learning curve: {self.draw_curve()}\nStopped. Continue from the last checkpoint with:\n{command}")
+
+    def start_wandb(self) -> None:
+        import wandb
+
+        project, entity, name = self.args.wandb_project_name, self.args.wandb_entity, self.folder.name
+        try:
+            self.wandb = wandb.init(entity, project, name=name, id=self.wandb_id, resume="allow", reinit="create_new")
+        except wandb.Error as error:
+            raise UsageError(f"--track: {error}\nWANDB_MODE=offline logs locally") from None
+        self.wandb_id = self.wandb.id
+        self.wandb.config.update(self.config, allow_val_change=True)
+        self.wandb.define_metric("*", step_metric="global_step")
+        self.push(self.finish_wandb)
+
+    def finish_wandb(self, _: Any, error: BaseException | None, __: Any) -> None:
+        status = getattr(error, "code", int(error is not None))
+        if status == 128 + signal.SIGTERM:
+            self.tell_wandb("mark_preempting")
+        self.tell_wandb("finish", status)
+
+    def tell_wandb(self, method: str, *arguments: Any) -> None:
+        """Everything is in the run folder too, so losing wandb only warns."""
+        try:
+            if self.wandb:
+                getattr(self.wandb, method)(*arguments)
+        except Exception as error:
+            self.wandb = None
+            print(f"Lost wandb ({error!r}). The run folder still gets everything", file=sys.stderr)
+            with suppress(Exception):
+                sys.modules["wandb"].teardown()  # or it would fail again at exit, with a traceback
+
+
+# ===================================================== Saved runs =====================================================
+
+
+def folder_of(source: str | Path) -> Path:
+    path = Path(source).expanduser()
+    return path.parent if path.is_file() else path
+
+
+def read_checkpoint(source: str | Path) -> dict[str, Any]:
+    """From a run folder or one of its .pt files, in today's format."""
+    path = Path(source).expanduser()
+    path = path / "checkpoint.pt" if path.is_dir() else path
     try:
-        train(tyro.cli(Args))
-    except (UsageError, RunError, OSError) as error:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip():  # torch.load would not notice
+                raise zipfile.BadZipFile("a checksum is wrong")
+        checkpoint = torch.load(path, "cpu", weights_only=True)
+    except Exception as error:  # a damaged file fails in many ways
+        raise UsageError(f"{path} is missing, cut short or damaged: {error!r:.200}") from None
+    if checkpoint.get("format_version", 0) > FORMAT_VERSION:
+        raise UsageError(f"{path} has a newer format than this script reads")
+    return upgraded(checkpoint)
+
+
+def upgraded(saved: dict[str, Any]) -> dict[str, Any]:
+    """The format that had no number in today's. A setting that a run lacks takes the value that it was trained with."""
+    if "script" in saved:
+        return saved
+    if "task" not in saved.get("settings", ()):
+        raise UsageError("that file was written by another program, such as ppo_pixels.py: open it with that one")
+    last = saved["rows"][-1]
+    progress = {"iteration": len(saved["rows"]), "global_step": last["global_step"], "wandb_id": saved["id"]}
+    progress["train_seconds"] = last["global_step"] / last["charts/SPS"]
+    return saved | progress | {"script": SCRIPT, "settings": saved["settings"] | {"demonstrations": False}}
+
+
+def plain_settings(args: Args) -> dict[str, Any]:
+    """The settings as JSON values, even if a program gave paths, NumPy numbers or functions."""
+
+    def plain(value: Any) -> Any:
+        if callable(value):
+            return f"{value.__module__}:{getattr(value, '__name__', type(value).__name__)}"
+        return value.tolist() if hasattr(value, "tolist") else str(value)
+
+    return json.loads(json.dumps({each.name: getattr(args, each.name) for each in fields(args)}, default=plain))
+
+
+def load_args(source: str | Path) -> Args:
+    """The settings of a run's folder, ready to train the same run again in a new folder."""
+    saved = read_checkpoint(source)
+    settings = saved["settings"] | {"run_dir": None, "cuda": False}
+    if saved["script"] != SCRIPT or settings.keys() - vars(Args()).keys():
+        raise UsageError(f"{source} was written by {saved['script']}.py or an edited copy: open it with that file")
+    del settings["resume"]  # the rest then count as named
+    return Args(**settings | {"rewards": tuple(settings.get("rewards", ()))})
+
+
+# ============================================ Checks and the command line =============================================
+
+
+class UsageError(ValueError):
+    """The command cannot work as given. Raised before anything is written; exit status 2."""
+
+
+class RunError(RuntimeError):
+    """The run cannot go on. Its last checkpoint stands; exit status 1."""
+
+
+def check_finite(step: int, /, **values: Any) -> None:
+    for name, value in values.items():
+        if not np.isfinite(value).all():
+            raise RunError(f"NaN or infinite {name} at step {step}")
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def require(args: Args, valid: str, is_valid: Callable[[float], bool], names: str) -> None:
+    for name in names.split():
+        value = getattr(args, name)
+        if value is not None and not (abs(value) < math.inf and is_valid(value)):
+            raise UsageError(f"{flag(name)} is {value}, but must be a finite number {valid}")
+
+
+def check_args(args: Args) -> None:
+    require(args, "from 0 to 4,294,967,295", lambda x: 0 <= x < 2**32, "seed")
+    require(args, "at least 2", lambda x: x >= 2, "group_size")
+    require(args, "at least 0", lambda x: x >= 0, "iterations kl_coef ent_coef lora_rank")
+    require(args, "above 0", lambda x: x > 0, "n_groups temperature clip_coef clip_coef_high update_epochs")
+    require(args, "above 0", lambda x: x > 0, "learning_rate max_new_tokens max_turns piece_tokens eval_episodes")
+    if args.env_id and (args.task != Args.task or args.test_file):
+        raise UsageError(f"--env-id {args.env_id} takes the place of --task and --test-file: give one or the other")
+    if not args.env_id and json_object(args.env_kwargs, "--env-kwargs"):
+        raise UsageError("--env-kwargs needs --env-id")
+    if "" in (args.run_dir, args.resume, args.evaluate, args.task, args.test_file, args.env_id):
+        raise UsageError("a path is empty. Is a shell variable unset?")
+    if args.cuda and not torch.cuda.is_available():
+        raise UsageError("--cuda was given, but torch finds no CUDA device")
+
+
+def load_function(setting: str, name: str | Callable) -> Callable:
+    try:
+        function = name if callable(name) else pkgutil.resolve_name(name)
+        if not callable(function) or function is partial:
+            raise ValueError("that is not a function. To open a run that had a lambda or a partial, give it again")
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UsageError(f"{setting} cannot load {name} as module:function or module:Class: {error}") from None
+    return function
+
+
+def load_module(setting: str, load: Callable[[str], Any], name: str) -> Any:
+    try:
+        return load(name)
+    except (ImportError, OSError, SyntaxError) as error:
+        raise UsageError(f"{setting} cannot load {name}: {error!r}") from None
+
+
+def json_object(text: str, setting: str) -> dict[str, Any]:
+    try:
+        return {**json.loads(text)}
+    except (ValueError, TypeError):
+        raise UsageError(f'{setting} must be a JSON object like {{"name": false}}, not {text}') from None
+
+
+def saved_defaults(args: Args) -> tuple[Args, set[str]]:
+    """The defaults that --resume or --evaluate brings, and the names of those that must not change."""
+    free = {"cuda", "piece_tokens", "run_dir", "eval_episodes"}
+    if args.resume:
+        free |= {"resume", "iterations", "track", "wandb_project_name", "wandb_entity"}
+        return load_args(args.resume), vars(args).keys() - free
+    if args.evaluate:
+        free |= {"evaluate", "task", "test_file", "rewards", "env_id", "env_kwargs", "seed"}
+        free |= {"max_new_tokens", "max_turns", "dtype"}
+        return load_args(args.evaluate), vars(args).keys() - free
+    return Args(), set()
+
+
+def settled(args: Args) -> Args:
+    """Checked settings, in which those that a program left out come from the saved run, if there is one."""
+    if os.getcwd() not in sys.path:  # where a user's own modules are
+        sys.path.append(os.getcwd())
+    (defaults, fixed), usual, named = saved_defaults(args), vars(Args()), vars(args)["named"]
+    given = [each.name for each in fields(args) if each.name in named or vars(args)[each.name] != usual[each.name]]
+    args = replace(defaults, **{name: vars(args)[name] for name in given})
+    check_args(args)
+
+    ours, saved = plain_settings(args), plain_settings(defaults)
+    for name in sorted(fixed & ours.keys()):
+        if ours[name] != saved[name]:
+            raise UsageError(f"{flag(name)} {ours[name]} conflicts with the saved run, which has {saved[name]}")
+    if args.resume:
+        if args.run_dir and Path(args.run_dir).expanduser().resolve() != folder_of(args.resume).resolve():
+            raise UsageError("--resume goes on in the run's folder. For a new run, give its model/ as --model")
+        taken = read_checkpoint(args.resume)["iteration"]
+        if args.iterations < taken:
+            raise UsageError(f"--iterations {args.iterations} conflicts with the run's {taken} iterations so far")
+    return args
+
+
+def parse_args(argv: list[str]) -> Args:
+    """tyro, with a saved run's settings as the defaults. A switch may also take True or False, as sweeps give it."""
+    switches = {flag(name) for name, value in vars(Args()).items() if isinstance(value, bool)}
+    words: list[str] = []
+    for word in argv:
+        if words and words[-1].replace("_", "-") in switches and word.lower() in ("true", "false"):
+            word = f"{words.pop()}={word}"
+        name, _, value = word.replace("_", "-").partition("=")
+        if name in switches and value.lower() in ("true", "false"):
+            word = name if value.lower() == "true" else f"--no-{name[2:]}"
+        words.append(word)
+    args = tyro.cli(Args, args=words)
+    args = tyro.cli(Args, args=words, default=saved_defaults(args)[0])
+    vars(args)["named"] = set(vars(args))  # nothing is left to fill in
+    return args
+
+
+def main() -> None:
+    # SIGTERM leaves through the `with` blocks as Ctrl-C does, which close the envs and wandb.
+    previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    try:
+        train(parse_args(sys.argv[1:]))
+    except (UsageError, RunError, gym.error.Error) as error:
         print(f"Error: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, UsageError) else 1)
+        sys.exit(1 if isinstance(error, RunError) else 2)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
-if __name__ == "__main__":
+if __name__ == "__main__" and "__file__" in globals():  # pasted into a notebook cell, it only defines things
     main()

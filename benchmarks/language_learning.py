@@ -1,0 +1,119 @@
+"""Train grpo_language.py with its defaults, and record the score before and after. Linux only.
+
+python benchmarks/language_learning.py --experiments sort calculator --seeds 1 2 3
+"""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tyro
+from language_tasks import write_files
+
+HERE = Path(__file__).resolve().parent
+RESULTS = HERE / "results/language/learning.json"
+
+
+def reasoning(**config: Any) -> str:
+    return f"--env-id language_tasks:Reasoning-v0 --env-kwargs '{json.dumps(config)}' --eval-episodes 50"
+
+
+EXPERIMENTS = {
+    "sort": "--task sort",
+    "larger": "--task larger",
+    "count": "--task count",
+    "dates": "--task dates.jsonl --test-file dates_test.jsonl --system-prompt 'Convert to ISO.'",
+    "names": "--task names.csv",
+    "sort, textbook": "--task sort --no-demonstrations",
+    "sort, LoRA": "--task sort --lora-rank 8",
+    "calculator": "--env-id calculator",
+    "guess": "--env-id language_tasks:Guess-v0",
+    "chain_sum": reasoning(name="chain_sum", min_terms=2, max_terms=2, min_digits=2, max_digits=2),
+    "gcd": reasoning(name="gcd", min_value=2, max_value=60),
+    "word_sequence_reversal": reasoning(name="word_sequence_reversal", min_words=3, max_words=3),
+}
+
+
+@dataclass
+class Args:
+    """Run each experiment on each seed, add that to the results, and print their table."""
+
+    experiments: tuple[str, ...] = tuple(EXPERIMENTS)
+    """names from EXPERIMENTS; with none, only the table is printed"""
+    seeds: tuple[int, ...] = (1, 2, 3)
+    """a run for each"""
+    threads: int = 1
+    """for torch"""
+    results: Path = RESULTS
+    """a run replaces an earlier one of its experiment and seed"""
+
+
+def measured(command: list[str], folder: str, threads: int) -> tuple[str, dict[str, float]]:
+    """A command's output and what it cost, from the start of Python to its end."""
+    variables = os.environ | {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads), "PYTHONPATH": str(HERE)}
+    started = time.monotonic()
+    with subprocess.Popen(command, cwd=folder, env=variables, stdout=subprocess.PIPE, text=True) as process:
+        output = process.stdout.read() if process.stdout else ""
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"{shlex.join(command)} failed:\n{output}")
+    cost = {"seconds": time.monotonic() - started, "cpu_seconds": usage.ru_utime + usage.ru_stime}
+    return output, {name: round(value, 2) for name, value in (cost | {"gb": usage.ru_maxrss * 1024 / 1e9}).items()}
+
+
+def run(experiment: str, seed: int, threads: int) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        write_files(Path(folder))
+        flags = [*shlex.split(EXPERIMENTS[experiment]), f"--seed={seed}", "--run-dir=run"]
+        output, cost = measured([sys.executable, str(HERE.parent / "grpo_language.py"), *flags], folder, threads)
+        summary = json.loads(Path(folder, "run/summary.json").read_text())
+        rows = [json.loads(line) for line in Path(folder, "run/metrics.jsonl").read_text().splitlines()]
+    print(output)
+    record = {"experiment": experiment, "flags": EXPERIMENTS[experiment], "seed": seed, "threads": threads}
+    record["before"] = int(re.findall(r"Exactly right: (\d+)%", output)[0]) / 100
+    record["episodes"] = int(re.findall(r"over (\d+) episodes", output)[0])
+    record["conversations"] = [line.strip() for line in output.splitlines() if re.match(r"  ['\"].*['\"]$", line)]
+    for key in "exact", "demonstrated_groups":
+        record[key] = [round(row[f"charts/{key}"], 2) for row in rows]
+    return record | summary | cost
+
+
+def read(path: Path) -> list[dict[str, Any]]:
+    return json.loads(path.read_text()) if path.exists() else []
+
+
+def write(path: Path, records: list[dict[str, Any]]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("[\n" + ",\n".join(json.dumps(record) for record in records) + "\n]\n")
+
+
+def table_row(experiment: str, records: list[dict[str, Any]]) -> str:
+    """The worst case of each cost, and of the score before training."""
+    runs = sorted((each for each in records if each["experiment"] == experiment), key=lambda each: each["seed"])
+    cells = [experiment, str(runs[0]["episodes"]), f"{max(each['before'] for each in runs):.0%}"]
+    cells.append(", ".join(f"{each['eval_exact_mean']:.0%}" for each in runs))
+    cells.append(f"{max(each['cpu_seconds'] for each in runs) / 60:.1f}")
+    return f"| {' | '.join(cells)} | {max(each['gb'] for each in runs):.1f} |"
+
+
+def main(args: Args) -> None:
+    for experiment in args.experiments:
+        for seed in args.seeds:
+            record = run(experiment, seed, args.threads)
+            kept = [each for each in read(args.results) if (each["experiment"], each["seed"]) != (experiment, seed)]
+            write(args.results, [*kept, record])
+    records = read(args.results)
+    for experiment in dict.fromkeys(record["experiment"] for record in records):
+        print(table_row(experiment, records))
+
+
+if __name__ == "__main__":
+    main(tyro.cli(Args))
