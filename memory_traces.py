@@ -7,6 +7,7 @@ few presents, and its difference from some slowly moving averages: the memory tr
 arXiv 2503.15200. Differences matter, because the agent's normaliser then scales a small change up.
 """
 
+import copy
 from typing import Any
 
 import gymnasium as gym
@@ -18,10 +19,12 @@ __all__ = ["Memory"]
 class Memory(gym.Wrapper):
     """Keeps the last `lags` presents, and an average for each of `rates`, which moves by that share at each step."""
 
+    strict_observations = True  # the scripts set this to --check-env, since they see only what this wrapper returns
+
     def __init__(self, env: gym.Env, lags: int = 3, rates: tuple[float, ...] = (0.2, 0.05, 0.01)) -> None:
         super().__init__(env)
         if not env.observation_space.is_np_flattenable:
-            raise ValueError(f"Memory needs observations of a fixed size, not {env.observation_space}")
+            raise gym.error.Error(f"Memory needs observations of a fixed size, not {env.observation_space}")
         self.lags, self.rates = lags, np.reshape(rates, (-1, 1))
         size = gym.spaces.flatdim(env.observation_space) + gym.spaces.flatdim(env.action_space)
         self.observation_space = gym.spaces.Box(-np.inf, np.inf, ((1 + lags + len(rates)) * size,), np.float64)
@@ -29,14 +32,15 @@ class Memory(gym.Wrapper):
     def start(self, observation: Any) -> np.ndarray:
         """Forget everything. Returns what the agent sees at an episode's first observation."""
         no_action = np.zeros(gym.spaces.flatdim(self.action_space))
-        present = np.append(_flatten(self.env.observation_space, observation), no_action)
+        present = np.append(_flatten(self.env.observation_space, observation, self.strict_observations), no_action)
         self.recent, self.traces = np.tile(present, (self.lags, 1)), np.tile(present, (len(self.rates), 1))
         return self._see(present)
 
-    def remember(self, action: Any, observation: Any) -> np.ndarray:
+    def remember(self, action: Any, observation: Any, terminated: bool = False) -> np.ndarray:
         """Returns what the agent sees once `action` has led to `observation`."""
-        flat_action = _flatten(self.action_space, action)
-        return self._see(np.append(_flatten(self.env.observation_space, observation), flat_action))
+        strict = self.strict_observations and not terminated  # nothing reads a terminal observation
+        flat_observation = _flatten(self.env.observation_space, observation, strict)
+        return self._see(np.append(flat_observation, _flatten(self.action_space, action, strict=False)))
 
     def _see(self, present: np.ndarray) -> np.ndarray:
         seen = np.vstack([present, present - self.recent, present - self.traces])
@@ -49,20 +53,21 @@ class Memory(gym.Wrapper):
         return self.start(observation), info
 
     def step(self, action: Any) -> tuple[np.ndarray, Any, bool, bool, dict]:
-        taken = np.array(action)  # the env may change it in place
+        taken = copy.deepcopy(action)  # the env may change it in place
         observation, reward, terminated, truncated, info = self.env.step(action)
-        return self.remember(taken, observation), reward, terminated, truncated, info
+        return self.remember(taken, observation, terminated), reward, terminated, truncated, info
 
 
-def _flatten(space: gym.Space, value: Any) -> np.ndarray:
+def _flatten(space: gym.Space, value: Any, strict: bool) -> np.ndarray:
     """As `gym.spaces.flatten`, but a Box's values are not cast to its type, and a Dict's order does not matter."""
     if isinstance(space, gym.spaces.Box):
         return np.asarray(value, np.float64).reshape(space.low.size)
     if isinstance(space, gym.spaces.Dict):
-        return np.concatenate([_flatten(space[key], value[key]) for key in sorted(space, key=str)])
+        return np.concatenate([_flatten(space[key], value[key], strict) for key in sorted(space, key=str)])
     if isinstance(space, gym.spaces.Tuple):
-        return np.concatenate([_flatten(*pair) for pair in zip(space, value, strict=True)])
-    one_hot = isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete)
-    if one_hot and np.reshape(value, space.shape or ()).astype(space.dtype) not in space:
-        gym.logger.warn(f"the env observed {value}, outside {space}: widen that space")
+        return np.concatenate([_flatten(*pair, strict) for pair in zip(space, value, strict=True)])
+    if strict and isinstance(space, gym.spaces.Text | gym.spaces.OneOf):
+        raise ValueError(f"{space} would be read as magnitudes: make it Discrete in a wrapper")
+    if strict and np.reshape(value, space.shape or ()).astype(space.dtype) not in space:
+        raise ValueError(f"the env observed {value}, outside {space}: widen that space")
     return np.asarray(gym.spaces.flatten(space, value), np.float64)
