@@ -193,7 +193,7 @@ start() {
     fi
 }
 
-# On a signal, every run saves a checkpoint before this script ends.
+# On a signal, every run stops before this script ends. Each resumes from its last checkpoint.
 # shellcheck disable=SC2329 # the traps call it
 stop() { trap '' INT TERM; jobs -p | xargs kill 2>/dev/null || true; wait; exit "$1"; }
 trap 'stop 130' INT

@@ -67,7 +67,7 @@ def _flatten(space: gym.Space, value: Any, strict: bool) -> np.ndarray:
     if isinstance(space, gym.spaces.Tuple):
         return np.concatenate([_flatten(*pair, strict) for pair in zip(space, value, strict=True)])
     if strict and isinstance(space, gym.spaces.Text | gym.spaces.OneOf):
-        raise ValueError(f"{space} would be read as magnitudes: make it Discrete in a wrapper")
+        raise gym.error.Error(f"{space} would be read as magnitudes: make it Discrete in a wrapper")
     if strict and np.reshape(value, space.shape or ()).astype(space.dtype) not in space:
         raise ValueError(f"the env observed {value}, outside {space}: widen that space")
     return np.asarray(gym.spaces.flatten(space, value), np.float64)

@@ -38,6 +38,7 @@ import sys
 import time
 import uuid
 import zipfile
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, fields, replace
@@ -1106,7 +1107,8 @@ class Run(ExitStack):
 
     def __enter__(self) -> "Run":
         versions = {package: version(package) for package in ("torch", "gymnasium", "mujoco", "numpy")}
-        versions["file"] = globals().get("__file__", "a notebook")  # which may be an edited copy
+        if "__file__" in globals():  # a report keeps the runs of an edited script apart from the original's
+            versions |= {"file": __file__, "checksum": f"{zlib.crc32(Path(__file__).read_bytes()):08x}"}
         self.config = plain_settings(self.args) | {"script": SCRIPT, "versions": versions}
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
@@ -1243,6 +1245,7 @@ class Run(ExitStack):
     def draw_curve(self) -> Path:
         """The return in training. If episodes are too long to make a curve, the reward per step."""
         import matplotlib.figure
+        import matplotlib.ticker
 
         rows = list(self.read_rows())
         has_returns = sum("charts/episodic_return" in row for row in rows) >= min(5, len(rows))
@@ -1255,7 +1258,7 @@ class Run(ExitStack):
             axes = figure.subplots()
             axes.plot([row["global_step"] for row in rows], [row[key] for row in rows], ".-", linewidth=3)
             axes.set(title=f"{self.args.exp_name} on {self.args.env_id}", xlabel="steps", ylabel=f"{label} in training")
-            axes.xaxis.set_major_formatter("{x:,.0f}")
+            axes.xaxis.set_major_formatter(matplotlib.ticker.EngFormatter(sep=""))
             figure.savefig(self.folder / "curve.png")
         return self.folder / "curve.png"
 
@@ -1427,6 +1430,10 @@ def check_finite(step: int, /, **values: Any) -> None:
 
 
 def check_env(env: gym.Env, args: Args) -> None:
+    try:
+        gym.spaces.flatdim(env.observation_space)
+    except (NotImplementedError, ValueError):
+        raise UsageError(f"cannot flatten the observations {env.observation_space}: use --wrappers") from None
     space = env.action_space
     is_box = isinstance(space, gym.spaces.Box) and np.issubdtype(space.low.dtype, np.floating)
     if not (is_box or isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete | gym.spaces.MultiBinary)):
@@ -1441,8 +1448,8 @@ def try_env(env: gym.Env, args: Args) -> np.ndarray:
     """Refuse an env that cannot be read, or whose rollouts would be too large. Returns a first flat observation."""
     try:
         first = FlatEnv(env, args).reset(seed=0)[0]
-    except (RunError, NotImplementedError, ValueError) as error:
-        raise UsageError(f"cannot read this env as it is, but --wrappers can change it: {error}") from error
+    except RunError as error:
+        raise UsageError(error) from None
     steps, most = args.num_steps, longest_rollout(env, args)
     if steps > most:
         advice = "use fewer, or raise --max-memory-gb. For images, use ppo_pixels.py"
@@ -1533,8 +1540,7 @@ def settled(args: Args) -> Args:
     args = replace(defaults, **{name: vars(args)[name] for name in given})
     check_args(args)
     args.total_timesteps = math.ceil(args.total_timesteps)  # a float only so that 1e6 parses
-    if isinstance(args.log_info, str):
-        args.log_info = (args.log_info,)
+    args.log_info, args.wrappers = ((x,) if isinstance(x, str) else x for x in (args.log_info, args.wrappers))
     if isinstance(args.env_kwargs, dict):
         with np.printoptions(legacy="1.25"):  # a NumPy number then prints as a plain one
             text, literal = json.dumps(args.env_kwargs, default=str), repr(args.env_kwargs)

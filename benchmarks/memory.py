@@ -85,7 +85,7 @@ def main(args: Args) -> None:
         if ((folder := args.out / side / task / f"seed-{seed}") / "summary.json").exists():
             continue
         if side in OURS:
-            settings: Any = {"wrappers": OURS[side], "exp_name": side, "seed": seed, "run_dir": str(folder)}
+            settings: Any = {"wrappers": [OURS[side]], "exp_name": side, "seed": seed, "run_dir": str(folder)}
             ppo.train(ppo.Args(env_id=f"hidden_state:{task}", total_timesteps=args.steps, **settings))
         else:
             train_peer(task, seed, args.steps, folder)

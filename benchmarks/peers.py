@@ -121,11 +121,11 @@ def make_peer(algorithm: str, env_id: str, seed: int, num_envs: int = 1, normali
 
 def evaluate(peer: Any, env_id: str, episodes: int = 20) -> np.ndarray:
     """From the same starts as a run of ours with the peer's seed."""
-    from ppo_continuous import evaluation_seeds  # not at the top, where it would count in speed.py's memory figures
+    from ppo_continuous import make_seeds  # not at the top, where it would count in speed.py's memory figures
 
     returns, env = np.zeros(episodes), gym.make(env_id)
     normalizer = peer.get_vec_normalize_env()
-    for episode, seed in enumerate(evaluation_seeds(peer.seed, episodes)):
+    for episode, seed in enumerate(make_seeds("scoring", episodes, peer.seed)):
         observation, _ = env.reset(seed=seed)
         terminated, truncated, memory = False, False, None
         while not (terminated or truncated):

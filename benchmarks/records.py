@@ -19,10 +19,9 @@ RETURN = "charts/episodic_return"
 CURVE_POINTS = 40
 X_LABELS = {"steps": "env steps", "seconds": "training seconds", "simulator_steps": "simulator steps"}
 SCRIPTS = "grpo_cartpole", "ppo_continuous", "trpo", "hybrid_grpo"
-SHORT_SCRIPTS = "grpo_language", "ppo_pixels"
 # These do not change what a run learns.
 NOT_SETTINGS = {"run_dir", "resume", "evaluate", "capture_video", "render", "track", "versions"}
-NOT_SETTINGS |= {"wandb_project_name", "wandb_entity", "eval_every", "log_info", "max_memory_gb"}
+NOT_SETTINGS |= {"wandb_project_name", "wandb_entity", "eval_every", "log_info", "max_memory_gb", "check_env"}
 
 
 def read_json(path: Path, lines: bool = False) -> Any:
@@ -53,7 +52,9 @@ def read_run(folder: Path, metric: str = RETURN) -> Record:
             spans[(step - 1) * CURVE_POINTS // summary["global_step"]].append(point)
     points = [[float(f"{x:.5g}") for x in np.mean(span, 0)] for span in spans.values()]
     curve = {name: [point[i] for point in points] for i, name in enumerate([*X_LABELS, "return"])}
-    settings = {name: value for name, value in config.items() if name not in NOT_SETTINGS}
+    settings = {name: value for name, value in config.items() if name not in NOT_SETTINGS - {"check_env"}}
+    if "checksum" in (versions := config.get("versions", {})):
+        settings["code"] = f"{Path(versions['file']).name}@{versions['checksum'][:4]}"
     record = {"settings": settings, **summary, "curve": curve} | ({} if metric == RETURN else {"metric": metric})
     group([record])  # fails here, where the folder can be named, if the settings are not a run's
     return record
@@ -87,13 +88,15 @@ def ended_early(run: Record) -> bool:
 
 
 def comparable(settings: dict[str, Any]) -> dict[str, Any]:
-    """With the settings that the run lacks filled in, by the scripts' own rule. A renamed copy is read as PPO."""
-    if settings.get("script") in SHORT_SCRIPTS:
-        return {name: value for name, value in settings.items() if name not in NOT_SETTINGS}
-    script = importlib.import_module(settings["script"] if settings.get("script") in SCRIPTS else "ppo_continuous")
-    filled = {name: value for name, value in script._fill_settings(settings).items() if name not in NOT_SETTINGS}
-    # Seeds that each continue their own seed of one experiment are one experiment too.
-    return filled | {"init_from": re.sub(r"seed-\d+", "seed-N", filled["init_from"] or "") or None}
+    """Those that matter. A main script fills in what an earlier release of it did not save."""
+    if settings.get("script") in SCRIPTS:
+        script = importlib.import_module(settings["script"])
+        saved = script.upgraded({"script": script.SCRIPT, "settings": settings})["settings"]
+        settings = script.plain_settings(script.Args()) | saved
+    kept = {name: value for name, value in settings.items() if name not in NOT_SETTINGS}
+    if kept.get("init_from"):  # seeds that each continue their own seed of one experiment are one experiment too
+        kept["init_from"] = re.sub(r"seed-\d+", "seed-N", kept["init_from"])
+    return kept
 
 
 def group(records: list[Record]) -> Groups:

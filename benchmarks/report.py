@@ -4,7 +4,8 @@
     python benchmarks/report.py runs --metric charts/is_success --compare baseline my-idea
     python benchmarks/report.py benchmarks/results/full.jsonl --out report
 
-Runs are averaged together only if their settings differ in nothing that matters but the seed.
+Runs are averaged together only if their settings differ in nothing that matters but the seed, and the same code
+trained them.
 """
 
 import html
@@ -17,15 +18,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+import matplotlib
 import numpy as np
 import tyro
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 from records import RETURN, X_LABELS, Groups, Record, group, is_finished, read_source
-from records import read_run as read_run
 from scipy import stats
 
 Pairs = dict[tuple[str, str], list[tuple[Record, Record]]]  # (task, label) -> (its run, the baseline's) for each seed
+
+STYLE: Any = {"font.size": 18, "lines.linewidth": 3, "lines.markersize": 12, "savefig.dpi": 125}  # for a projector
 
 
 @dataclass
@@ -44,6 +47,8 @@ class Args:
     """what to draw and to average over training: any name in metrics.jsonl"""
     compare: tuple[str, ...] = ()
     """a baseline experiment, then those to compare with it seed by seed; by default all the others"""
+    any_code: bool = False
+    """average runs even if the script was edited between them"""
 
 
 def half_interval(values: Any) -> Any:
@@ -176,7 +181,7 @@ def overall_table(groups: Groups) -> str:
 def task_panels(tasks: list[str]) -> tuple[Figure, dict[str, Any]]:
     columns = 2 if len(tasks) == 4 else min(len(tasks), 3)
     rows = -(-len(tasks) // columns)
-    figure = Figure(figsize=(4.2 * max(columns, 1.3), 3.1 * rows), layout="constrained")
+    figure = Figure(figsize=(max(12.8, 7 * columns), max(7.2, 5.5 * rows)), layout="constrained")
     panels = {task: figure.add_subplot(rows, columns, i + 1) for i, task in enumerate(tasks)}
     for task, panel in panels.items():
         panel.set_title(task, parse_math=False)
@@ -206,7 +211,7 @@ def draw(groups: Groups, axis: str, metric: str = RETURN) -> Figure:
             for i, curve in enumerate(curves):
                 panel.plot(curve[axis], curve["return"], "--", color=colour, label=None if i else plain(label))
         if curves:
-            panel.legend(fontsize=8)
+            panel.legend(fontsize="small")
     return figure
 
 
@@ -240,15 +245,19 @@ def main(args: Args) -> None:
         sys.exit("Error: no runs there")
     if args.metric != RETURN and not any(record["curve"]["steps"] for record in records):
         sys.exit(f"Error: no run logged {args.metric}. Give a name from metrics.jsonl in full, such as losses/entropy")
+    if args.any_code:
+        for record in records:
+            record["settings"].pop("code", None)
     groups = group(records)
     tables = table(groups), paired_table(groups, *args.compare) if args.compare else "", overall_table(groups)
     text, out = "\n".join(filter(None, tables)), args.out.expanduser()
     out.parent.mkdir(parents=True, exist_ok=True)
     Path(f"{out}.md").write_text(text, encoding="utf-8")
-    for axis in args.axes:
-        draw(groups, axis, args.metric).savefig(f"{out}-{axis}.png", dpi=90)
-    if args.compare:
-        draw_leads(pair_by_seed(groups, *args.compare), args.compare[0]).savefig(f"{out}-compare.png", dpi=90)
+    with matplotlib.rc_context(STYLE):
+        for axis in args.axes:
+            draw(groups, axis, args.metric).savefig(f"{out}-{axis}.png")
+        if args.compare:
+            draw_leads(pair_by_seed(groups, *args.compare), args.compare[0]).savefig(f"{out}-compare.png")
     if args.record:
         args.record.parent.mkdir(parents=True, exist_ok=True)
         args.record.write_text("".join(json.dumps(record, separators=(",", ":")) + "\n" for record in records))

@@ -5,34 +5,24 @@ command.
 """
 
 import importlib
-import json
 import os
 import sys
 from pathlib import Path
 
-import tyro
-
 # These change neither what a run learns nor what it reports.
-NOT_SETTINGS = {"run_dir", "resume", "evaluate", "cuda", "capture_video", "render", "max_memory_gb"}
+NOT_SETTINGS = {"run_dir", "resume", "evaluate", "cuda", "capture_video", "render", "max_memory_gb", "check_env"}
 NOT_SETTINGS |= {"track", "wandb_project_name", "wandb_entity"}
 
 
 def differences(file: str, words: list[str]) -> list[str]:
     sys.path.insert(0, str(Path(file).parent))
     script = importlib.import_module(Path(file).stem)
-    short = not hasattr(script, "parse_args")  # a short script has no Part 2, and saves its settings as they are
-    args = tyro.cli(script.Args, args=words) if short else script.parse_args(words)
     try:
-        found = json.loads(Path(args.run_dir, "config.json").read_bytes())
-        if found["script"] != script.SCRIPT:
-            return [f"{args.run_dir} was written by {found['script']}.py, not by {file}"]
-        if not short:
-            found = script.plain_settings(script.load_args(args.run_dir))
-            if args.init_from and os.path.exists(args.init_from):
-                args = script.with_saved_settings(args)  # some settings come from that run
-    except (OSError, ValueError, KeyError) as error:
-        return [f"cannot read the settings of {args.run_dir}: {error}"]
-    asked = vars(args) if short else script.plain_settings(args)
+        args = script.parse_args(words)
+        found = script.plain_settings(script.load_args(args.run_dir))
+    except script.UsageError as error:
+        return [str(error)]
+    asked = script.plain_settings(args)
     return [
         f"{args.run_dir} has --{name.replace('_', '-')} {found.get(name)}, but the command has {asked[name]}"
         for name in asked

@@ -81,7 +81,7 @@ def ours(script: str, turns: Turns, seed: int, **settings: Any) -> Result:
         turns.during(envs, args.total_timesteps)
         return envs
 
-    module.make_envs, module.time = make_timed_envs, SimpleNamespace(monotonic=turns.clock)
+    module.make_envs, module.time = make_timed_envs, SimpleNamespace(monotonic=turns.clock, strftime=time.strftime)
     with tempfile.TemporaryDirectory() as folder, silence():
         summary = module.train(module.Args(seed=seed, run_dir=folder, eval_episodes=1, **settings))
         rows = list(map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines()))

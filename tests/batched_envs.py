@@ -28,6 +28,7 @@ class Many(gym.vector.VectorEnv):
         )
         self.observation_space = gym.vector.utils.batch_space(self.single_observation_space, num_envs)
         self.single_action_space, self.rewards, self.totals = Discrete(2), np.zeros(num_envs), np.zeros(num_envs)
+        self.length = -1 if fault == "endless" else 5
         modes = gym.vector.AutoresetMode
         self.metadata = {"autoreset_mode": modes.SAME_STEP if fault == "same step" else modes.NEXT_STEP}
 
@@ -41,10 +42,10 @@ class Many(gym.vector.VectorEnv):
         return self.draw(), {}
 
     def step(self, actions):
-        resets = self.t == 5
+        resets = self.t == self.length
         self.rewards[:] = self.pay * (actions == self.sides) * (~resets | (self.fault == "pays"))
         self.t, self.totals[:] = np.where(resets, 0, self.t + 1), np.where(resets, 0, self.totals + self.rewards)
-        return self.draw(), self.rewards, self.t == 5, np.zeros(self.num_envs, bool), {"total": self.totals}
+        return self.draw(), self.rewards, self.t == self.length, np.zeros(self.num_envs, bool), {"total": self.totals}
 
 
 gym.register("Sides-v0", One, vector_entry_point=Many)

@@ -13,6 +13,14 @@ def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def no_curve(request, monkeypatch):
+    """Drawing takes longer than a test's whole run, so only tests marked `draws` do it."""
+    if not request.node.get_closest_marker("draws"):
+        for script in SCRIPTS:
+            monkeypatch.setattr(script.Run, "draw_curve", lambda run: run.folder / "curve.png")
+
+
 def pytest_generate_tests(metafunc):
     """Shared behaviour runs on GRPO and PPO. The other two hold the same text, and are left to the slow tests."""
     named = [mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")]

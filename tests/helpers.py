@@ -8,7 +8,6 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
-from dataclasses import fields
 from pathlib import Path
 
 import pytest
@@ -27,6 +26,7 @@ WITH_CRITIC = [ppo, trpo, hybrid]
 POLICIES = [(script, actions) for script in SCRIPTS for actions in ("discrete", "box")]
 MATCH = "toy_envs:lab/Match-v0"
 CONSTANT = "toy_envs:Constant-v0"
+RECORD = "                run.record(int(rollout.real.sum()), rollout.episodes, metrics)\n"  # edits go before it
 needs_box2d = pytest.mark.skipif(not importlib.util.find_spec("Box2D"), reason="Box2D has no wheel for this system")
 
 
@@ -53,6 +53,10 @@ def toy(script, env_id=MATCH, **kwargs):
 
 def misleading(name, **kwargs):
     return {"env_id": f"misleading_envs:{name}-v0", "env_kwargs": json.dumps(kwargs)}
+
+
+def odd(name, **kwargs):
+    return {"env_id": f"odd_envs:{name}-v0", "env_kwargs": json.dumps(kwargs)}
 
 
 def tiny(script, **settings):
@@ -103,21 +107,25 @@ def commands(text):
     return [shlex.split(part, comments=True) for line in lines for part in line.split("&&") if part.strip()]
 
 
-def part_1(script):
-    return re.split(r"(?m)^# =+ Part 2", Path(script.__file__).read_text())[0]
-
-
-def edited(script, *replacements, cut=False):
-    """A copy of the script or of its Part 1, imported, in which each (old, new) text is replaced."""
-    source, name = (part_1(script), "edited_cut") if cut else (Path(script.__file__).read_text(), "edited")
+def edited(script, *replacements):
+    """A copy of the script, imported, in which each (old, new) text is replaced."""
+    source = Path(script.__file__).read_text()
     for old, new in replacements:
         assert source.count(old) == 1, old
         source = source.replace(old, new)
-    Path(f"{name}.py").write_text(source)
-    spec = importlib.util.spec_from_file_location(name, f"{name}.py")
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    Path("edited.py").write_text(source)
+    spec = importlib.util.spec_from_file_location("edited", "edited.py")
+    module = sys.modules["edited"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+    module.Run.draw_curve = script.Run.draw_curve  # see `no_curve`
     return module
+
+
+def first_rollout(script, agent, args):
+    envs = script.make_envs(args)
+    if name_of(script) == grpo.SCRIPT:
+        return script.collect_rollout(envs, agent, args, 0)
+    return next(script.collect_rollouts(envs, agent, args, 0))
 
 
 def rows(folder="run"):
@@ -138,13 +146,6 @@ def checkpoint(folder="run"):
 def same_agent(first, second):
     first, second = checkpoint(first)["agent"], checkpoint(second)["agent"]
     return all(torch.equal(first[name], second[name]) for name in first)
-
-
-def assert_the_cut_learns_the_same(cut, folder="run"):
-    """Given the settings of the whole file's run in that folder."""
-    saved = checkpoint(folder)
-    settings = cut.Settings(**{field.name: saved["settings"][field.name] for field in fields(cut.Settings)})
-    torch.testing.assert_close(cut.train_plainly(settings).state_dict(), saved["agent"], atol=0, rtol=0)
 
 
 def contents(folder="run"):

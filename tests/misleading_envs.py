@@ -5,7 +5,7 @@ import time
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Text
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, OneOf, Text
 from odd_envs import Sides
 
 
@@ -95,6 +95,13 @@ class Wordy(Sides):
         return {"word": ["left", "rite"][self.side]}
 
 
+class Either(Sides):
+    observation_space = OneOf([Discrete(2), Discrete(3)])
+
+    def show(self):
+        return self.side, 1
+
+
 class Wins(Sides):
     """One episode in four succeeds, whatever the agent does."""
 
@@ -117,6 +124,31 @@ class Goal(Sides):
 
     def pay(self, action):
         return float(self.goal == (1, 2))
+
+
+class Told(Sides):
+    """Reads its options unless they are None."""
+
+    def reset(self, *, seed=None, options=None):
+        self.target = None if options is None else options["target"]
+        return super().reset(seed=seed)
+
+
+class Raffle(gym.Env):
+    """Action 0 pays 1. Action 1 pays `prize` with the given chance."""
+
+    observation_space, action_space = Discrete(1), Discrete(2)
+
+    def __init__(self, prize=200, chance=0.02):
+        self.prize, self.chance = prize, chance
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return 0, {}
+
+    def step(self, action):
+        wins = self.np_random.random() < self.chance
+        return 0, float(self.prize * wins if action else 1), False, False, {}
 
 
 class Parent(Sides):
@@ -154,6 +186,7 @@ def skip_frames(env):
     return gym.wrappers.MaxAndSkipObservation(env, 4)
 
 
-for kind in Gauges, Awakes, Fleeting, Payday, Errands, Ordered, Strays, Wordy, Wins, Goal, Parent:
+for kind in Gauges, Awakes, Fleeting, Payday, Errands, Ordered, Strays, Wordy, Either, Wins, Goal, Told, Parent:
     gym.register(f"{kind.__name__}-v0", kind, max_episode_steps=200, disable_env_checker=True)
 gym.register("Frames-v0", Frames)
+gym.register("Raffle-v0", Raffle, max_episode_steps=50)

@@ -1,8 +1,5 @@
 """Envs with the habits of real simulators. In each, naming the side that is shown pays 1, five times an episode."""
 
-import time
-from pathlib import Path
-
 import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
@@ -109,17 +106,6 @@ class Chatty(Sides):
     def describe(self):
         info = {"share": self.total / 5 if self.total else 0, "trail": np.zeros(1 + self.side), "t": self.t}
         return info | {"note": [None, 1, "text", {"a": 1}][self.np_random.integers(4)], "is_success": self.total >= 3}
-
-
-class Hangs(Sides):
-    steps = 0
-
-    def step(self, action):
-        self.steps += 1
-        if self.steps > 5:
-            Path("hanging").touch()
-            time.sleep(200)
-        return super().step(action)
 
 
 class Legal(Sides):

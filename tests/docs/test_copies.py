@@ -1,0 +1,86 @@
+"""The scripts share code by copying it. These tests keep the copies identical to the letter."""
+
+import ast
+import difflib
+import re
+import sys
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, SCRIPTS, grpo, hybrid, ppo, trpo
+
+# A name that several scripts define must be identical in all of them, except that each group here has its own form.
+APART = {
+    "SCRIPT Args train upgraded check_args": [(grpo,), (ppo,), (trpo,), (hybrid,)],
+    "Agent Agent.__init__": [(grpo,), (ppo, hybrid), (trpo,)],
+    "Rollout Batch make_batch collect_rollouts make_envs": [(grpo,), (ppo, trpo), (hybrid,)],
+    "mlp update clipped_policy_loss ratio_metrics try_env saved_defaults": [(grpo,), (ppo, trpo, hybrid)],
+    "RunningMoments": [(grpo, ppo), (trpo, hybrid)],
+    "longest_rollout": [(grpo, ppo, trpo), (hybrid,)],
+}
+GROUPS = {name: groups for names, groups in APART.items() for name in names.split()}
+
+
+def definitions(script):
+    """Name -> source text, for top-level names and for methods as Class.method."""
+    source = Path(script.__file__).read_text()
+    lines, found = source.splitlines(keepends=True), {}
+
+    def text(node):
+        first = min(part.lineno for part in [node, *getattr(node, "decorator_list", [])])
+        return "".join(lines[first - 1 : node.end_lineno])
+
+    for node in ast.parse(source).body:
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            found[node.name] = text(node)
+        if isinstance(node, ast.ClassDef):
+            found |= {f"{node.name}.{part.name}": text(part) for part in node.body if isinstance(part, ast.FunctionDef)}
+        if isinstance(node, ast.Assign | ast.AnnAssign):
+            found[ast.unparse(node.targets[0] if isinstance(node, ast.Assign) else node.target)] = text(node)
+    return found
+
+
+DEFINED = {script: definitions(script) for script in SCRIPTS}
+
+
+pytestmark = pytest.mark.every_script
+
+
+def test_shared_code_is_identical():
+    diff = []
+    for name in sorted({name for names in DEFINED.values() for name in names}):
+        for group in GROUPS.get(name, [SCRIPTS]):
+            for first, other in pairwise(script for script in group if name in DEFINED[script]):
+                texts = (DEFINED[script][name].splitlines(keepends=True) for script in (first, other))
+                diff += difflib.unified_diff(*texts, f"{first.SCRIPT}.{name}", f"{other.SCRIPT}.{name}")
+    if diff:
+        pytest.fail("".join(diff))
+
+
+def test_every_script_has_all_of_the_shared_sections(script):
+    source = Path(ppo.__file__).read_text()
+    shared = {name for name, text in DEFINED[ppo].items() if text in source[source.index("= Networks =") :]}
+    batched = ("NativeEnvs", "EnvPool", "random_play", "check_unchanged") * (script is hybrid)  # it cannot copy these
+    assert len(shared) > 100
+    assert {name for name in shared if not name.startswith(batched)} <= DEFINED[script].keys()
+
+
+def test_the_algorithm_comes_first(script):
+    order = "Settings Training Experience Advantages Update Networks Environment Evaluation The Saved Checks"
+    assert re.findall(r"^# =+ (\w+)", Path(script.__file__).read_text(), re.MULTILINE) == order.split()
+
+
+def test_imports_only_declared_packages(script):
+    imported = set()
+    for node in ast.walk(ast.parse(Path(script.__file__).read_text())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            imported |= {getattr(node, "module", alias.name).split(".")[0] for alias in node.names}
+    declared = {"torch", "gymnasium", "mujoco", "PIL", "numpy", "tyro", "tqdm", "wandb", "envpool", "filelock"}
+    declared |= {"matplotlib"}
+    assert imported - sys.stdlib_module_names <= declared
+
+
+def test_no_test_file_imports_another():
+    for path in (ROOT / "tests").rglob("*.py"):
+        assert not re.search(r"^\s*(from|import) test_", path.read_text(), re.MULTILINE), path.name

@@ -1,0 +1,210 @@
+"""The tools in benchmarks/."""
+
+import json
+import os
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import imageio.v3 as imageio
+import numpy as np
+import peers
+import pytest
+import report
+import speed
+from gymnasium.envs.classic_control import CartPoleEnv
+from helpers import ROOT, edited, grpo, needs_box2d, python, rows, train
+from scipy import stats
+
+
+def write_run(folder, seed, score, **settings):
+    Path(folder).mkdir(parents=True)
+    config = {"env_id": "Maze-v0", "exp_name": "a|$b", "seed": seed, "gamma": 0.99, "run_dir": folder} | settings
+    rows = [{"global_step": step, "charts/SPS": 50, "charts/episodic_return": score} for step in (50, 100)]
+    Path(folder, "config.json").write_text(json.dumps(config))
+    Path(folder, "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    Path(folder, "summary.json").write_text(
+        json.dumps({"global_step": 100, "train_seconds": 2, "eval_return_mean": score})
+    )
+
+
+def test_table_by_hand_and_again_from_its_record():
+    for seed, score in enumerate([100, 110, 120]):
+        write_run(f"runs/{seed}", seed, score)
+    report.main(report.Args([Path("runs"), Path("runs/0")], record=Path("kept.jsonl")))
+    # t(0.975, 2 degrees of freedom) = 4.303, and 4.303 * 10 / sqrt(3) = 24.8
+    row = "| Maze-v0 | a\\|$b | 110.0 ± 24.8 | 100, 110, 120 | 110.0 ± 24.8 | 3 | 100 | 2.0 |"
+    assert Path("report.md").read_text().splitlines()[2:] == [row]
+    assert imageio.imread("report-steps.png").std() > 0
+    assert imageio.imread("report-steps.png").shape[:2] == (900, 1600)
+    report.main(report.Args([Path("kept.jsonl")], out=Path("again")))
+    assert Path("again.md").read_text() == Path("report.md").read_text()
+
+
+def test_curves_show_the_mean_inside_the_seeds_range():
+    write_run("runs/a", 1, 10)
+    write_run("runs/b", 2, 30)
+    (panel,) = report.draw(report.group(report.read_source(Path("runs"))), "seconds").axes
+    x, y = panel.lines[0].get_data()
+    assert (x[0], x[-1], set(y)) == (1, 2, {20})
+    assert set(panel.collections[0].get_paths()[0].vertices[:, 1]) == {10, 30}
+
+
+def labels(source="runs"):
+    return {label: len(runs) for (_, label), runs in report.group(report.read_source(Path(source))).items()}
+
+
+def test_unlike_runs_are_not_averaged_and_unfinished_ones_are_marked():
+    for folder, gamma in ("a", 0.9), ("b", 0.99), ("c", 0.5):
+        write_run(f"runs/{folder}", 1, 5, gamma=gamma)
+    Path("runs/c/summary.json").unlink()
+    with open("runs/c/metrics.jsonl", "a") as file:
+        file.write('{"global_st')
+    assert list(labels()) == ["a|$b gamma=0.5 (unfinished)", "a|$b gamma=0.9", "a|$b gamma=0.99"]
+    groups = report.group(report.read_source(Path("runs")))
+    assert "(unfinished) |  |  | 5.00 | 1 | 100 | 2.0 |" in report.table(groups)
+    assert [line.get_linestyle() for line in report.draw(groups, "steps").axes[0].lines] == ["--", "-", "-"]
+
+
+def test_a_repeated_seed_is_named_and_a_run_that_a_callback_ended_stands_apart(capsys):
+    write_run("runs/a", 1, 5, total_timesteps=100)
+    write_run("runs/b", 1, 7, total_timesteps=100)
+    assert labels() == {"a|$b": 1}
+    assert "two runs of a|$b have the seed 1" in capsys.readouterr().err
+    train(grpo, run_dir="more/whole")
+    grpo.train(replace(grpo.load_args("more/whole"), seed=2, run_dir="more/short"), lambda row: False)
+    assert labels("more") == {"grpo_cartpole": 1, "grpo_cartpole (ended early)": 1}
+
+
+def test_an_old_run_and_a_new_one_of_one_experiment_differ_only_in_their_code(script):
+    shutil.copytree(ROOT / "tests/format_1" / script.SCRIPT, "runs/old")
+    script.train(replace(script.load_args("runs/old"), seed=2, run_dir="runs/new", max_memory_gb=2))
+    assert len(labels()) == 2
+    report.main(report.Args([Path("runs")], axes=(), any_code=True))
+    (row,) = Path("report.md").read_text().splitlines()[2:]
+    assert row.split(" | ")[1::4] == [script.SCRIPT, "2"]
+
+
+def test_runs_from_before_and_after_an_edit_stand_apart():
+    for seed, gain in (1, 0.01), (2, 0.01), (3, 0.5):
+        copy = edited(grpo, ("sum(self.sizes), last_gain=0.01", f"sum(self.sizes), last_gain={gain}"))
+        train(copy, seed=seed, run_dir=f"runs/{seed}")
+    assert sorted(labels().values()) == [1, 2]
+    assert all(label.startswith("grpo_cartpole code=edited.py@") for label in labels())
+
+
+@pytest.mark.parametrize("name", ["config.json", "metrics.jsonl", "summary.json"])
+def test_a_bad_file_is_named_and_the_other_runs_are_reported(name, capsys):
+    write_run("runs/good", 1, 5)
+    write_run("runs/bad", 2, 5)
+    Path("runs/bad", name).write_text("{oops\n")
+    assert labels() == {"a|$b": 1}
+    assert f"runs/bad/{name}" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_names_stay_text_in_any_locale():
+    write_run("runs/a", 1, 1.234e-10)
+    config = {"env_id": "Maze-v0", "exp_name": "é\n<b>*x*", "seed": 1}
+    Path("runs/a/config.json").write_text(json.dumps(config, ensure_ascii=False), encoding="utf-8-sig")
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    result = python(report.__file__, "runs", "--axes", "steps", env=os.environ | ascii_only)
+    assert result.returncode == 0, result.stderr
+    (row,) = Path("report.md").read_text("utf-8").splitlines()[2:]
+    assert row.startswith(r"| Maze-v0 | é &lt;b&gt;\*x\* | 0.000000000123 |")
+
+
+def test_any_logged_metric():
+    train(grpo, env_id="odd_envs:Chatty-v0", env_kwargs="{}", log_info=["share"], run_dir="runs/a")
+    (record,) = report.read_source(Path("runs"), "losses/entropy")
+    assert record["curve"]["return"] == pytest.approx([row["losses/entropy"] for row in rows("runs/a")], rel=1e-4)
+    report.main(report.Args([Path("runs")], metric="charts/share", axes=()))
+    assert "| Final share |" in Path("report.md").read_text()
+    with pytest.raises(SystemExit, match="no run logged entropy"):
+        report.main(report.Args([Path("runs")], metric="entropy"))
+
+
+def test_two_experiments_are_compared_seed_by_seed():
+    base, idea = [100, 300, 200, 900], [104, 306, 199]  # the last seed has no partner
+    for name, scores in ("base", base), ("idea", idea):
+        for seed, score in enumerate(scores):
+            write_run(f"runs/{name}/{seed}", seed, score, exp_name=name)
+    report.main(report.Args([Path("runs")], compare=("base", "idea"), axes=()))
+    low, high = stats.ttest_rel(idea, base[:3]).confidence_interval()
+    lead = f"3.00 ± {(high - low) / 2:.2f}"
+    assert f"| Maze-v0 | idea | {lead} | {lead} | 2 of 3 |" in Path("report.md").read_text()
+    assert imageio.imread("report-compare.png").std() > 0
+    with pytest.raises(SystemExit, match="names 'ideas'"):
+        report.main(report.Args([Path("runs")], compare=("base", "ideas")))
+
+
+def test_the_interquartile_mean_over_tasks_and_its_stratified_interval():
+    scores = {"flat": ([0] * 4, [-5] * 4), "mixed": ([1, 2, 7, 10], [-5, -4.7, -4.4, -4]), "split": ([0] * 4, [-4] * 4)}
+    for name, by_task in scores.items():
+        for task, values in enumerate(by_task):
+            for seed, score in enumerate(values):
+                write_run(f"runs/{name}/{task}/{seed}", seed, score, exp_name=name, env_id=f"Task{task}")
+    _, _, flat, mixed, split = report.overall_table(report.group(report.read_source(Path("runs")))).splitlines()
+    assert flat == "| flat | 0.00 | 0.00 to 0.00 |"
+    assert split == "| split | 0.50 | 0.50 to 0.50 |"  # redrawing across tasks would give a wide interval
+    assert mixed.startswith(f"| mixed | {(0.2 + 0.3 + 0.6 + 0.7) / 4:.2f} | ")
+    rng = np.random.default_rng(0)
+    redrawn = np.hstack([rng.choice(task, (20_000, 4)) for task in ([0.1, 0.2, 0.7, 1], [0, 0.3, 0.6, 1])])
+    interval = np.quantile(np.sort(redrawn)[:, 2:6].mean(1), [0.025, 0.975])
+    assert list(map(float, mixed.split(" | ")[2].strip(" |").split(" to "))) == pytest.approx(interval, abs=0.03)
+
+
+def test_a_peer_is_evaluated_on_our_seeds(monkeypatch):
+    peer, seeds = peers.make_peer("ppo", "CartPole-v1", 3), []
+    reset = CartPoleEnv.reset
+    monkeypatch.setattr(CartPoleEnv, "reset", lambda env, seed, options: seeds.append(seed) or reset(env, seed=seed))
+    peers.evaluate(peer, "CartPole-v1", 4)
+    assert seeds == grpo.make_seeds("scoring", 4, 3)
+
+
+@pytest.mark.parametrize("source", ["missing", "empty", "notes.txt"])
+def test_sources_without_runs(source):
+    Path("empty").mkdir()
+    Path("notes.txt").write_text("not JSON")
+    with pytest.raises(SystemExit, match="Error: "):
+        report.main(report.Args([Path(source)]))
+
+
+def test_our_runs_and_a_peers_go_in_one_report():
+    train(grpo, run_dir="runs/ours")
+    peers.main(peers.Args("trpo", "InvertedPendulum-v5", 0.3, Path("runs/theirs")))
+    report.main(report.Args([Path("runs")]))
+    assert [line.split(" | ")[1] for line in Path("report.md").read_text().splitlines()[2:]] == [
+        "sb3-trpo",
+        "grpo_cartpole",
+    ]
+
+
+def test_speed_reports_the_median_of_the_pairs_ratios():
+    pairs = [[{"steps/s": a, "peak MB": 1}, {"steps/s": b, "peak MB": 2}] for a, b in [(10, 1), (40, 10), (30, 20)]]
+    assert speed.table_row("x", pairs) == "| x | **4.00** (10.00, 4.00, 1.50) | 30 / 10 |  | 1 / 2 |"
+
+
+def test_speed_marks_a_stopped_peers_ratio_as_a_bound():
+    def row(*peers):
+        return speed.table_row("x", [[{"solves/s": 1}, {"solves/s": 1 / s, "stopped": s > 15}] for s in peers])
+
+    assert "**over 15.20** (8.00, over 15.20, over 15.40)" in row(8, 15.2, 15.4)
+    assert "**9.00** (8.00, 9.00, over 15.40)" in row(8, 9, 15.4)
+
+
+@needs_box2d
+@pytest.mark.parametrize("algorithm", ["ppo", "sac"])
+@pytest.mark.slow
+def test_a_race_ends_at_the_goal_or_at_the_limit(algorithm):
+    task = "LunarLanderContinuous-v3"
+    assert not speed.theirs_to_score(algorithm, task, goal=-1e9, our_seconds=0.001, seed=1)["stopped"]
+    stopped = speed.theirs_to_score(algorithm, task, goal=1e9, our_seconds=1e-9, seed=1)
+    assert stopped["stopped"]
+    assert 1 / stopped["solves/s"] >= speed.PATIENCE * 1e-9
+
+
+def test_our_side_of_a_race_counts_only_if_it_arrives():
+    arrived = speed.ours_to_score("CartPole-v1", goal=1, steps=2000, seed=1)
+    assert arrived["solves/s"] == 1 / arrived["seconds"]
+    assert speed.ours_to_score("CartPole-v1", goal=501, steps=2000, seed=1)["solves/s"] == 0
