@@ -39,6 +39,7 @@ import sys
 import tempfile
 import time
 import uuid
+import warnings
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -58,6 +59,8 @@ import tyro
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from tqdm import tqdm
+
+# ====================================================== Settings ======================================================
 
 SCRIPT = "grpo_language"
 MAX_ENTROPY = 0.5  # a token earns no more bonus past this, or rambling would pay better than the task
@@ -163,7 +166,7 @@ def train(args: Args, callback: Callable[[dict[str, float]], bool | None] | None
         policy = Policy(args)
         if args.evaluate or args.iterations == 0:
             return evaluate_only(policy, task, args)
-        check_lengths(task, policy, args)
+        check_problems(task, policy, args)
         reference = policy.snapshot() if args.kl_coef else None
         learning_rate = args.learning_rate or (5e-4 if args.lora_rank else 5e-5)
         optimizer = torch.optim.Adam(policy.parameters(), learning_rate, fused=True)
@@ -387,7 +390,7 @@ def update(
         if not nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True).isfinite():
             raise RunError("NaN or infinite gradient: lower --learning-rate")
         optimizer.step()
-        optimizer.zero_grad()
+        optimizer.zero_grad(set_to_none=False)
 
     parts = gathered(parts)
     names = ["policy_loss", "approx_kl", "clipfrac"] + ["reference_kl"] * bool(reference)
@@ -543,6 +546,15 @@ class Policy(nn.Module):
                 raise UsageError(f"the saved run does not fit this --model or --lora-rank, at {name}")
             parameter.detach().copy_(state[name])
         self.tokenizer.chat_template = state.get("chat_template", self.tokenizer.chat_template)
+
+    def export(self, folder: Path) -> None:
+        """model/ is a whole model even with LoRA, since `pipeline` would give an adapter its base's chat template."""
+        if hasattr(self.model, "merge_and_unload"):
+            self.model.save_pretrained(folder / "adapter")
+            self.tokenizer.save_pretrained(folder / "adapter")
+            self.model = self.model.to("cpu", torch.float32).merge_and_unload()
+        self.model.save_pretrained(folder / "model")
+        self.tokenizer.save_pretrained(folder / "model")
 
 
 def distinct(items: list[Any]) -> tuple[list[Any], list[int]]:
@@ -720,7 +732,7 @@ class Task:
 
 
 def make_task(args: Args) -> Task:
-    rewards = load_rewards(args.rewards)
+    rewards = load_rewards(args)
     iterations = 0 if args.evaluate else args.iterations
     if args.env_id:
         training_seeds = make_seeds("training", iterations * args.n_groups, args.seed)
@@ -748,14 +760,17 @@ def make_task(args: Args) -> Task:
 def make_env(args: Args) -> gym.Env:
     """The env of --env-id. Add your own wrappers here."""
     env_id, keywords = str(args.env_id), json_object(args.env_kwargs, "--env-kwargs")
-    if env_id in BUILT_IN_ENVS:
-        return BUILT_IN_ENVS[env_id](**keywords)
     module_name, _, name = env_id.partition(":")
-    if name:
-        module = load_module("--env-id", importlib.import_module, module_name)
-        if name not in gym.registry and hasattr(module, "make"):  # gem has a registry of its own
-            return module.make(name, **keywords)
-    return gym.make(name or env_id, disable_env_checker=True, **keywords)  # which would ask for spaces
+    try:
+        if env_id == "calculator":
+            return Calculator(**keywords)
+        if module_name == "gem":  # it has a registry of its own
+            return importlib.import_module("gem").make(name, **keywords)
+        return gym.make(env_id, disable_env_checker=True, **keywords)  # which would ask for spaces
+    except (gym.error.Error, ImportError, TypeError, ValueError) as error:
+        if isinstance(error, TypeError | ValueError) and not re.search("keyword|no arguments|registry", str(error)):
+            raise  # a bug in the env keeps its traceback
+        raise UsageError(f"cannot make {env_id}: {error}\nAn env from a module is named module:Id") from None
 
 
 def as_messages(observation: Any) -> list[Message]:
@@ -770,22 +785,29 @@ def as_messages(observation: Any) -> list[Message]:
 def is_chat(messages: Any) -> bool:
     if not (isinstance(messages, list) and messages and all(isinstance(message, dict) for message in messages)):
         return False
-    return all("role" in message and "content" in message for message in messages)
+    return all(isinstance(message.get(key), str) for message in messages for key in ("role", "content"))
 
 
-def check_lengths(task: Task, policy: Policy, args: Args) -> None:
-    """Before any training, refuse a problem that the model has no room to read or to get right."""
+def check_problems(task: Task, policy: Policy, args: Args) -> None:
+    """Before any training, refuse a problem that the model cannot read, or has no room to get right."""
+    from jinja2 import TemplateError
+
+    answer_lengths = {}
     for seed in task.test_seeds[:1] if args.env_id else task.training_seeds + task.test_seeds:  # a reset may be slow
         (episode,) = task.start([seed])
         place = episode.env.problems[seed].place if isinstance(episode.env, Questions) else f"--env-id {args.env_id}"
-        prompt = policy.encode(episode.messages)
+        try:
+            prompt = policy.encode(episode.messages)
+        except TemplateError as error:
+            raise UsageError(f"{place} does not suit the model's chat template: {error}") from None
         if not prompt or not policy.has_room(prompt):
             sizes = f"its prompt has {len(prompt)} tokens, and --max-new-tokens is {args.max_new_tokens}"
             raise UsageError(f"{place} does not fit the model's context of {policy.context}: {sizes}")
-        if answer_reward in task.rewards.values() and not args.env_id:
-            needed = len(policy.as_completion(str(answer_text(episode.columns["answer"]))))
-            if needed > args.max_new_tokens:
-                raise UsageError(f"{place} has an answer that needs --max-new-tokens {needed} or more")
+        if answer_reward in task.rewards.values():
+            answer_lengths[place] = len(policy.as_completion(str(answer_text(episode.columns["answer"]))))
+    for place, needed in sorted(answer_lengths.items(), key=lambda item: -item[1]):
+        if needed > args.max_new_tokens:
+            raise UsageError(f"{place} has an answer that needs --max-new-tokens {needed} or more")
 
 
 def make_seeds(use: str, count: int, *entropy: int) -> list[int]:
@@ -883,8 +905,11 @@ def draw_problems(
 def load_task_module(name: str) -> dict[str, Any]:
     if name in BUILT_IN_TASKS:
         return {"problem": BUILT_IN_TASKS[name]}
-    setting = f"--task, which may also be one of {list(BUILT_IN_TASKS)} or a file of {list(READERS)},"
-    module: dict[str, Any] = load_module(setting, runpy.run_path if name.endswith(".py") else runpy.run_module, name)
+    try:
+        module = runpy.run_path(name) if name.endswith(".py") else runpy.run_module(name)
+    except (ImportError, OSError, SyntaxError) as error:
+        kinds = f"one of {list(BUILT_IN_TASKS)}, a file of {list(READERS)}, or a module that loads"
+        raise UsageError(f"--task {name} must be {kinds}: {error!r}") from None
     if "problem" not in module:
         raise UsageError(f"--task {name} has no function problem(rng)")
     return module
@@ -903,15 +928,14 @@ def read_json_lines(path: Path) -> Iterator[tuple[str, Any]]:
 
 def read_table(path: Path) -> Iterator[tuple[str, Any]]:
     from datasets import Dataset
+    from pandas.errors import ParserWarning  # of a first row with too many fields, whose last ones would be dropped
 
-    with tempfile.TemporaryDirectory() as cache:
+    with tempfile.TemporaryDirectory() as cache, warnings.catch_warnings(action="error", category=ParserWarning):
         if path.suffix.lower() == ".csv":
             as_text = dict.fromkeys(["prompt", "answer", "demonstration"], str)
-            table = Dataset.from_csv(str(path), cache_dir=cache, converters=as_text, na_filter=False)
+            table = Dataset.from_csv(str(path), cache_dir=cache, converters=as_text, na_filter=False, index_col=False)
         else:
             table = Dataset.from_parquet(str(path), cache_dir=cache)
-        if "__index_level_0__" in table.column_names and path.suffix.lower() == ".csv":
-            raise ValueError("row 1 has more fields than the header: put text with a comma in quotes")
         for number, row in enumerate(table.to_list(), 1):
             yield f"row {number}", row
 
@@ -987,11 +1011,15 @@ def reward_keywords(episodes: list[Episode], iteration: int, args: Args) -> dict
     return keywords | {"log_metric": log_metric, "log_extra": log_extra}
 
 
-def load_rewards(names: Sequence[str]) -> dict[str, Callable]:
-    """Each goes by its function's name, unless two share that."""
-    short_names = [name.rpartition(":")[2] for name in names]
-    keys = short_names if len(set(short_names)) == len(names) else names
-    return {key: load_function("--rewards", name) for key, name in zip(keys, names, strict=True)}
+def load_rewards(args: Args) -> dict[str, Callable]:
+    """Each goes by its function's name."""
+    rewards: dict[str, Callable] = {}
+    for given, text in zip(args.rewards, plain_settings(args)["rewards"], strict=True):
+        name = text.rpartition(":")[2]
+        while name in rewards:
+            name += "_"
+        rewards[name] = load_function("--rewards", given)
+    return rewards
 
 
 def text_of(completion: str | list[Message]) -> str:
@@ -1067,7 +1095,6 @@ class Calculator(gym.Env):
 
 
 BUILT_IN_TASKS = {"sort": sort_problem, "larger": larger_problem, "count": count_problem}
-BUILT_IN_ENVS = {"calculator": Calculator}
 
 
 # ===================================================== Evaluation =====================================================
@@ -1153,9 +1180,9 @@ def show(records: list[Record], title: str) -> None:
     found = averages([record.numbers for record in records])
     lines = [f"  {conversation(record)}" for record in records[:4]]
     lines += [f"Mean of {key}: {mean:.3f}" for key, mean in found.items() if key.startswith("rewards/")]
-    lines.append(f"Cut: {found['charts/cut']:.0%}")
+    lines.append(f"Cut: {found['charts/cut']:.1%}")
     if "charts/exact" in found:
-        lines.append(f"Exactly right: {found['charts/exact']:.0%}")
+        lines.append(f"Exactly right: {found['charts/exact']:.1%}")
     returns = [record.total_reward for record in records]
     lines.append(f"{title}: mean return {np.mean(returns):.3f} ± {np.std(returns):.3f} over {len(returns)} episodes")
     if is_first_process():
@@ -1172,7 +1199,7 @@ def evaluate_only(policy: Policy, task: Task, args: Args) -> Summary:
     """A saved run, or with --iterations 0 the model as it is."""
     if args.evaluate:
         policy.load_state_dict(read_checkpoint(args.evaluate)["agent"])
-    check_lengths(task, policy, args)
+    check_problems(task, policy, args)
     records = evaluate(policy, task, args)
     show(records, "Evaluation")
     return score(records, args, folder_of(args.evaluate) if args.evaluate else None)
@@ -1338,15 +1365,14 @@ class Run(ExitStack):
         self.bar.close()
         if is_first_process():
             self.save()
-            self.agent.model.save_pretrained(self.folder / "model")
-            self.agent.tokenizer.save_pretrained(self.folder / "model")
-            print(f"Model: {self.folder / 'model'}\nLearning curve: {self.draw_curve()}")
         records = evaluate(self.agent, task, self.args)
         summary = score(records, self.args, self.folder)
         summary |= {"global_step": self.global_step, "train_seconds": self.seconds}
         if is_first_process():
+            self.agent.export(self.folder)
             with self.replacing("summary.json") as file:
                 file.write(json.dumps(summary, indent=2).encode())
+            print(f"Model: {self.folder / 'model'}\nLearning curve: {self.draw_curve()}")
         show(records, "Evaluation")
         self.tell_wandb("log", {"global_step": self.global_step, "eval/episodic_return": summary["eval_return_mean"]})
         return summary
@@ -1516,13 +1542,6 @@ def load_function(setting: str, name: str | Callable) -> Callable:
     return function
 
 
-def load_module(setting: str, load: Callable[[str], Any], name: str) -> Any:
-    try:
-        return load(name)
-    except (ImportError, OSError, SyntaxError) as error:
-        raise UsageError(f"{setting} cannot load {name}: {error!r}") from None
-
-
 def json_object(text: str, setting: str) -> dict[str, Any]:
     try:
         return {**json.loads(text)}
@@ -1556,6 +1575,8 @@ def settled(args: Args) -> Args:
     for name in sorted(fixed & ours.keys()):
         if ours[name] != saved[name]:
             raise UsageError(f"{flag(name)} {ours[name]} conflicts with the saved run, which has {saved[name]}")
+    if args.evaluate and args.task != defaults.task and args.test_file and args.test_file == defaults.test_file:
+        raise UsageError(f"the run's --test-file would be scored instead of --task {args.task}: give another, or None")
     if args.resume:
         if args.run_dir and Path(args.run_dir).expanduser().resolve() != folder_of(args.resume).resolve():
             raise UsageError("--resume goes on in the run's folder. For a new run, give its model/ as --model")

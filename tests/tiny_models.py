@@ -1,6 +1,10 @@
-"""Language models with random weights and one token per character, small enough to train in a test."""
+"""Language models with random weights and one token per character, small enough to train in a test, and their runs."""
 
+import json
+import os
 import string
+import subprocess
+import sys
 from pathlib import Path
 
 import torch
@@ -9,6 +13,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import grpo_language as language
 
+ROOT = Path(__file__).parents[1]
 END = 1
 CHARACTERS = "0123456789 Sortua:;s"
 TEMPLATE = (
@@ -37,7 +42,7 @@ def save_model(folder="tiny", kind="llama", template=None, special=(), character
     vocabulary = {token: number for number, token in enumerate(["<unk>", "<end>", *characters])}
     backend = Tokenizer(models.WordLevel(vocabulary, "<unk>"))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.Split("", "isolated"), decoders.Fuse()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>")
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<end>", eos_token="<end>")
     tokenizer.add_special_tokens({"extra_special_tokens": list(special)})
     tokenizer.chat_template = template
     settings = SIZES | KINDS[kind] | {"vocab_size": len(tokenizer), "eos_token_id": END, "bos_token_id": END} | config
@@ -79,8 +84,7 @@ def plain_log_probs(model, prompt, completion, temperature=1.0):
 
 
 def groups_of(policy, args):
-    episodes = language.sample_episodes(policy, language.make_task(args), 0, args)
-    return [episodes[start : start + args.group_size] for start in range(0, len(episodes), args.group_size)]
+    return language.in_groups(language.sample_episodes(policy, language.make_task(args), 0, args), args.group_size)
 
 
 def gradients(policy, groups, args, reference=None):
@@ -89,3 +93,49 @@ def gradients(policy, groups, args, reference=None):
     optimizer = torch.optim.SGD(policy.parameters(), 0.0)
     optimizer.register_step_pre_hook(lambda *_: found.update({n: p.grad.clone() for n, p in policy.trained().items()}))
     return found, language.update(policy, reference, optimizer, groups, args)
+
+
+def script_replies(monkeypatch, reply):
+    """Have the model write reply(prompt), in which <end> is its end token."""
+
+    def sample(policy, turns):
+        for turn in turns:
+            text = reply(policy.tokenizer.decode(turn.prompt))
+            turn.completion = tuple(policy.tokenizer.encode(text))[: policy.max_new_tokens]
+
+    monkeypatch.setattr(language.Policy, "sample", sample)
+
+
+def flags(settings):
+    words = []
+    for name, value in settings.items():
+        words += [f"--{name}", *map(str, value if isinstance(value, tuple) else [value])]
+    return words
+
+
+def torchrun(count, script, *words):
+    command = [sys.executable, ROOT / "benchmarks/language_torchrun.py", f"--nproc-per-node={count}", script, *words]
+    variables = os.environ | {"PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}", "OMP_NUM_THREADS": "1"}
+    return subprocess.run(command, env=variables, capture_output=True, text=True, timeout=300)
+
+
+def read_lines(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def write_lines(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def rows(folder="run"):
+    """Without the one metric that depends on the clock."""
+    return [row | {"charts/SPS": 0} for row in read_lines(f"{folder}/metrics.jsonl")]
+
+
+def weights(folder="run"):
+    return language.read_checkpoint(folder)["agent"]
+
+
+def contents(folder="run"):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock"}
