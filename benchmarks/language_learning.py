@@ -1,6 +1,6 @@
 """Train grpo_language.py with its defaults, and record the score before and after. Linux only.
 
-python benchmarks/language_learning.py --experiments sort calculator --seeds 1 2 3
+python benchmarks/language_learning.py --experiments sort calculator --seeds 11
 """
 
 import json
@@ -30,15 +30,15 @@ EXPERIMENTS = {
     "sort": "--task sort",
     "larger": "--task larger",
     "count": "--task count",
-    "dates": "--task dates.jsonl --test-file dates_test.jsonl --system-prompt 'Convert to ISO.'",
-    "names": "--task names.csv",
+    "tickets": "--task tickets.jsonl --test-file tickets_test.jsonl --system-prompt 'Name the team and the order.'",
+    "words": "--task words.csv",
     "sort, textbook": "--task sort --no-demonstrations",
     "sort, LoRA": "--task sort --lora-rank 8",
     "calculator": "--env-id calculator",
-    "guess": "--env-id language_tasks:Guess-v0",
+    "lift": "--env-id language_tasks:Lift-v0",
     "chain_sum": reasoning(name="chain_sum", min_terms=2, max_terms=2, min_digits=2, max_digits=2),
     "gcd": reasoning(name="gcd", min_value=2, max_value=60),
-    "word_sequence_reversal": reasoning(name="word_sequence_reversal", min_words=3, max_words=3),
+    "spell_backward": reasoning(name="spell_backward", min_word_len=3, max_word_len=3),
 }
 
 
@@ -48,7 +48,7 @@ class Args:
 
     experiments: tuple[str, ...] = tuple(EXPERIMENTS)
     """names from EXPERIMENTS; with none, only the table is printed"""
-    seeds: tuple[int, ...] = (1, 2, 3)
+    seeds: tuple[int, ...] = (11, 12, 13)
     """a run for each"""
     threads: int = 1
     """for torch"""
@@ -78,7 +78,8 @@ def run(experiment: str, seed: int, threads: int) -> dict[str, Any]:
         rows = [json.loads(line) for line in Path(folder, "run/metrics.jsonl").read_text().splitlines()]
     print(output)
     record = {"experiment": experiment, "flags": EXPERIMENTS[experiment], "seed": seed, "threads": threads}
-    record["before"] = int(re.findall(r"Exactly right: (\d+)%", output)[0]) / 100
+    record["before"] = round(float(re.findall(r"Exactly right: (.*)%", output)[0]) / 100, 3)
+    record["preload"] = "LD_PRELOAD" in os.environ  # such as faster matrix kernels, whose times are not a user's
     record["episodes"] = int(re.findall(r"over (\d+) episodes", output)[0])
     record["conversations"] = [line.strip() for line in output.splitlines() if re.match(r"  ['\"].*['\"]$", line)]
     for key in "exact", "demonstrated_groups":
@@ -98,9 +99,10 @@ def write(path: Path, records: list[dict[str, Any]]) -> None:
 def table_row(experiment: str, records: list[dict[str, Any]]) -> str:
     """The worst case of each cost, and of the score before training."""
     runs = sorted((each for each in records if each["experiment"] == experiment), key=lambda each: each["seed"])
-    cells = [experiment, str(runs[0]["episodes"]), f"{max(each['before'] for each in runs):.0%}"]
+    minutes = [each["cpu_seconds"] / 60 for each in runs if not each["preload"]]
+    cells = [f"`{experiment}`", str(runs[0]["episodes"]), f"{max(each['before'] for each in runs):.0%}"]
     cells.append(", ".join(f"{each['eval_exact_mean']:.0%}" for each in runs))
-    cells.append(f"{max(each['cpu_seconds'] for each in runs) / 60:.1f}")
+    cells.append(f"{max(minutes):.1f}" if minutes else "")
     return f"| {' | '.join(cells)} | {max(each['gb'] for each in runs):.1f} |"
 
 
