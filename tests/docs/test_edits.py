@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from gymnasium.envs.classic_control import CartPoleEnv
 from helpers import (
     RECORD,
     ROOT,
@@ -228,9 +229,11 @@ def test_a_new_field_of_the_batch_is_refreshed_with_the_advantages():
     assert_close(seen[-1].second, 2 * seen[-1].returns)
 
 
-def test_a_curriculum():
-    train(recipe(grpo, "Change the envs during training"), **CARTPOLE, total_timesteps=2000)
-    assert rows()[-1]["charts/episodic_length"] < 0.5 * rows()[0]["charts/episodic_length"]
+def test_a_curriculum(monkeypatch):
+    forces, step = set(), CartPoleEnv.step
+    monkeypatch.setattr(CartPoleEnv, "step", lambda env, action: forces.add(env.force_mag) or step(env, action))
+    train(recipe(grpo, "Change the envs during training"), **CARTPOLE, total_timesteps=500)
+    assert forces == {10} | {10 + row["global_step"] / 10 for row in rows()[:-2]}
 
 
 def test_the_textbook_formula_is_live_under_zscore():

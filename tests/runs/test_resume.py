@@ -55,6 +55,7 @@ def test_conflicts_are_named_and_overwrite_nothing(script, cli):
         (["--resume", "run", "--total-timesteps", 10], "--total-timesteps 10 conflicts"),
         (["--resume", "run", "--run-dir", "other"], "goes on in the run's folder"),
         (["--evaluate", "run", "--hidden-dim", 8], "--hidden-dim 8 conflicts"),
+        (["--resume", "run", "--evaluate", "run"], "--evaluate run conflicts"),
         (flags(tiny(script)), "already holds a run"),
     ]:
         status, _, error = cli(script, *words)
