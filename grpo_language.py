@@ -709,6 +709,8 @@ def sum_gradients(parameters: list[Tensor]) -> None:
 
 # ==================================================== Environment =====================================================
 
+ROLES = "system", "developer", "user", "assistant", "tool"  # a chat template may silently drop any other
+
 
 @dataclass
 class Task:
@@ -785,7 +787,7 @@ def as_messages(observation: Any) -> list[Message]:
 def is_chat(messages: Any) -> bool:
     if not (isinstance(messages, list) and messages and all(isinstance(message, dict) for message in messages)):
         return False
-    return all(isinstance(message.get(key), str) for message in messages for key in ("role", "content"))
+    return all(message.get("role") in ROLES and isinstance(message.get("content"), str) for message in messages)
 
 
 def check_problems(task: Task, policy: Policy, args: Args) -> None:
@@ -960,7 +962,8 @@ def checked(place: str, row: Any) -> Problem:
     prompt = row.get("prompt") if isinstance(row, dict) else None
     is_text = isinstance(prompt, str) and prompt.strip()
     if not (is_text or (is_chat(prompt) and row["prompt"][-1]["role"] != "assistant")):
-        raise UsageError(f'{place} needs a "prompt": text, or chat messages that await a reply. It has {row!r:.300}')
+        kinds = f'text, or messages that await a reply, each with text as its "content" and a "role" from {ROLES}'
+        raise UsageError(f'{place} needs a "prompt": {kinds}. It has {row!r:.300}')
     return Problem(place, row)
 
 
@@ -1232,7 +1235,8 @@ class Run(ExitStack):
 
     def __enter__(self) -> "Run":
         versions = {package: version(package) for package in ("torch", "gymnasium", "transformers", "peft")}
-        versions["file"] = globals().get("__file__", "a notebook")  # which may be an edited copy
+        if "__file__" in globals():  # a report keeps the runs of an edited script apart from the original's
+            versions |= {"file": __file__, "checksum": f"{zlib.crc32(Path(__file__).read_bytes()):08x}"}
         self.config = plain_settings(self.args) | {"script": SCRIPT, "env_id": self.task_name, "versions": versions}
         if is_first_process():
             self.open_folder()
@@ -1380,6 +1384,7 @@ class Run(ExitStack):
     def draw_curve(self) -> Path:
         """The return in training."""
         import matplotlib.figure
+        import matplotlib.ticker
 
         rows = list(self.read_rows())
         with matplotlib.rc_context({"font.size": 20, "text.parse_math": False, "axes.grid": True}):
@@ -1388,7 +1393,7 @@ class Run(ExitStack):
             steps, returns = ([row[key] for row in rows] for key in ("global_step", "charts/episodic_return"))
             axes.plot(steps, returns, ".-", linewidth=3)
             axes.set(title=f"{self.args.exp_name} on {self.task_name}", xlabel="tokens", ylabel="return in training")
-            axes.xaxis.set_major_formatter("{x:,.0f}")
+            axes.xaxis.set_major_formatter(matplotlib.ticker.EngFormatter(sep=""))
             figure.savefig(self.folder / "curve.png")
         return self.folder / "curve.png"
 
@@ -1570,6 +1575,8 @@ def settled(args: Args) -> Args:
     given = [each.name for each in fields(args) if each.name in named or vars(args)[each.name] != usual[each.name]]
     args = replace(defaults, **{name: vars(args)[name] for name in given})
     check_args(args)
+    if isinstance(args.rewards, str) or callable(args.rewards):
+        args.rewards = (args.rewards,)
 
     ours, saved = plain_settings(args), plain_settings(defaults)
     for name in sorted(fixed & ours.keys()):

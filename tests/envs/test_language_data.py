@@ -139,6 +139,7 @@ GOOD = '{"prompt": "1", "answer": "2"}\n'
         ("a.jsonl", GOOD + '{"prompt": "3", "answer": null}', 'a.jsonl, line 2 needs text as its "answer"'),
         ("a.jsonl", '{"prompt": [{"role": "user", "content": null}], "answer": "4"}', 'line 1 needs a "prompt"'),
         ("a.jsonl", '{"prompt": [{"role": "assistant", "content": "1"}], "answer": "4"}', "await a reply"),
+        ("a.jsonl", '{"prompt": [{"role": "User", "content": "1"}], "answer": "4"}', 'a "role" from'),
         ("a.jsonl", "\n", "a.jsonl has no rows"),
         ("a.csv", "prompt,solution\n1,2\n", 'a.csv, row 1 needs text as its "answer"'),
         ("a.csv", "prompt,answer\n1,2\n3\n", 'a.csv, row 2 needs text as its "answer"'),
