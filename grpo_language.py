@@ -734,7 +734,7 @@ class Task:
 
 
 def make_task(args: Args) -> Task:
-    rewards = load_rewards(args)
+    rewards: dict[str, Any] = load_rewards(args)
     iterations = 0 if args.evaluate else args.iterations
     if args.env_id:
         training_seeds = make_seeds("training", iterations * args.n_groups, args.seed)
@@ -1575,8 +1575,7 @@ def settled(args: Args) -> Args:
     given = [each.name for each in fields(args) if each.name in named or vars(args)[each.name] != usual[each.name]]
     args = replace(defaults, **{name: vars(args)[name] for name in given})
     check_args(args)
-    if isinstance(args.rewards, str) or callable(args.rewards):
-        args.rewards = (args.rewards,)
+    args.rewards = tuple(np.atleast_1d(args.rewards).tolist())  # a program may give just one
 
     ours, saved = plain_settings(args), plain_settings(defaults)
     for name in sorted(fixed & ours.keys()):

@@ -79,7 +79,7 @@ def run(experiment: str, seed: int, threads: int) -> dict[str, Any]:
     print(output)
     record = {"experiment": experiment, "flags": EXPERIMENTS[experiment], "seed": seed, "threads": threads}
     record["before"] = round(float(re.findall(r"Exactly right: (.*)%", output)[0]) / 100, 3)
-    record["preload"] = "LD_PRELOAD" in os.environ  # such as faster matrix kernels, whose times are not a user's
+    record["preload"] = "LD_PRELOAD" in os.environ  # which can change MKL's kernels, and so the time
     record["episodes"] = int(re.findall(r"over (\d+) episodes", output)[0])
     record["conversations"] = [line.strip() for line in output.splitlines() if re.match(r"  ['\"].*['\"]$", line)]
     for key in "exact", "demonstrated_groups":
@@ -99,10 +99,9 @@ def write(path: Path, records: list[dict[str, Any]]) -> None:
 def table_row(experiment: str, records: list[dict[str, Any]]) -> str:
     """The worst case of each cost, and of the score before training."""
     runs = sorted((each for each in records if each["experiment"] == experiment), key=lambda each: each["seed"])
-    minutes = [each["cpu_seconds"] / 60 for each in runs if not each["preload"]]
     cells = [f"`{experiment}`", str(runs[0]["episodes"]), f"{max(each['before'] for each in runs):.0%}"]
     cells.append(", ".join(f"{each['eval_exact_mean']:.0%}" for each in runs))
-    cells.append(f"{max(minutes):.1f}" if minutes else "")
+    cells.append(f"{max(each['cpu_seconds'] for each in runs) / 60:.1f}")
     return f"| {' | '.join(cells)} | {max(each['gb'] for each in runs):.1f} |"
 
 

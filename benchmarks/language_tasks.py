@@ -75,8 +75,8 @@ class Reasoning(gym.Env):
         return "", score, True, False, {"is_success": score == 1}
 
 
-gym.register("Lift-v0", Lift)
-gym.register("Reasoning-v0", Reasoning)
+gym.register("Lift-v0", "language_tasks:Lift")
+gym.register("Reasoning-v0", "language_tasks:Reasoning")
 
 if __name__ == "__main__":
     write_files(Path())

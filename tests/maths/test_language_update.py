@@ -227,7 +227,8 @@ def test_the_known_answer_joins_only_a_group_that_it_beats(replies, reward, last
 @pytest.mark.parametrize("demonstrations", [True, False])
 def test_demonstrations_teach_what_sampling_never_finds_and_stay_out_of_the_log(demonstrations):
     task = write_task("completion == answer", "f'{rng.randrange(1000)}:', 'Sort'")
-    summary = language.train(small_args(task=task, iterations=20, learning_rate=1e-2, demonstrations=demonstrations))
+    save_model(initializer_range=0.02)  # whose first samples are nearly uniform
+    summary = language.train(small_args(task=task, iterations=25, learning_rate=1e-2, demonstrations=demonstrations))
     first = rows()[0]
     assert (first["charts/episodic_return"], first["charts/exact"]) == (0, 0)
     assert first["charts/demonstrated_groups"] == summary["eval_exact_mean"] == demonstrations
