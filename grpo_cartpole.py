@@ -1,7 +1,7 @@
 """GRPO (Group Relative Policy Optimization), in one file.
 
     python grpo_cartpole.py --n-groups 3
-    python grpo_cartpole.py --advantage zscore --loss-mean episode --kl-coef 0.04
+    python grpo_cartpole.py --advantage zscore --loss-mean episode --kl-coef 0.04 --noise-steps 1
 
 There is no critic: episodes are judged against each other. Each iteration:
   1. Play `num_envs` whole episodes side by side.
@@ -9,23 +9,25 @@ There is no critic: episodes are judged against each other. Each iteration:
   3. For a few epochs, make the better actions likelier, within a clip range.
 
 `--advantage` picks the comparison, and a run says which one it uses:
-  zscore    The paper's. A *group* of episodes shares a start state, as completions share a prompt, and an episode's
-            advantage is its return's z-score within its group.
+  zscore    The paper's. A *group* of N / M episodes shares a start state, as completions share a prompt, and an
+            episode's advantage is its return's z-score within its group.
   stepwise  The same groups, compared at every step by the rewards that are still to come.
-  rank      THE DEFAULT, and not the paper's. No starts are shared. The episodes are sorted by their return into
-            *tiers*, and the better tiers weigh more.
+  rank      THE DEFAULT, and not the paper's, but it learns control tasks sooner. It has no groups. At every step all
+            episodes are compared by the rewards still to come, and those in the better of M *tiers* count for more.
 
-Paper: Shao et al. 2024 (DeepSeekMath), arXiv 2402.03300, whose loss is the second command's. Otherwise the loss is a
-mean over all steps and has no KL term. Added: observations are normalised, and early in a run some noise lasts for
-several steps (--noise-steps).
+Paper: Shao et al. 2024 (DeepSeekMath), arXiv 2402.03300. The second command follows it. By default, the loss is instead
+a mean over all steps with no KL term, and early in a run some random choices last for several steps. Observations are
+normalised (--norm-obs).
 
-Symbols: episode i has the rewards r_t, the return R_i, the returns-to-go G_t and the advantages A_t.
+Symbols: episode i has the rewards r_t, the return R_i, the returns-to-go G_t, the advantages A_t, the tier m_i, and the
+weight w_i in the loss. A step is *real* unless its episode has already ended. A *spread* is a standard deviation.
 Shapes: T steps of the longest episode, N episodes, M groups or tiers, B real steps in a batch, obs_dim and act_dim flat
 sizes. Discrete actions have no act_dim axis.
 
 Read from `train` to the end of Update, which is the whole algorithm. Until Networks, know that `agent.normalize`
 standardises observations, and that `agent.actor` maps the result to a policy: sample(), log_prob(actions), entropy().
-To change it, copy the file. Each run leaves a folder with its agent, curve.png, and metrics.jsonl for your own plots.
+To change it, copy the file, and name your runs with --exp-name. Each leaves a folder with its agent, curve.png, and
+metrics.jsonl for your own plots. The curve is of sampled actions, and the final score of the most likely ones.
 """
 
 import ast
@@ -73,7 +75,7 @@ class Args:
     """Train a GRPO agent."""
 
     advantage: Literal["zscore", "stepwise", "rank"] = "rank"
-    """zscore: compare the episodes of a group; stepwise: so, step by step; rank: weight the better episodes more"""
+    """zscore: compare a group's returns; stepwise: compare them at every step; rank: compare all, in tiers"""
     n_groups: int = 3
     """M: the groups that each iteration's episodes are split into, or under rank the tiers"""
     num_envs: int = 16
@@ -83,7 +85,7 @@ class Args:
     max_zscore: float = 2.0
     """stepwise only: advantages are clipped at this many standard deviations"""
     baseline: bool = True
-    """rank only: subtract the mean return-to-go; without it, negative rewards push hardest against the best episodes"""
+    """rank only: subtract the episodes' mean return-to-go; without it, every action with a positive one is favoured"""
     norm_adv: bool = True
     """divide advantages by their standard deviation; Dr. GRPO does not"""
     loss_mean: Literal["step", "episode"] = "step"
@@ -93,7 +95,7 @@ class Args:
     clip_coef_high: float | None = None
     """replaces --clip-coef for ratios above 1; DAPO's 0.28 lets unlikely actions grow faster"""
     kl_coef: float = 0.0
-    """weight of the KL from the policy that the run started with; higher stays nearer the agent of --init-from"""
+    """weight of the KL from the run's first policy, which is the agent of --init-from or else a random one"""
     ent_coef: float = 0.0
     """weight of the entropy bonus; higher keeps the policy exploring"""
     update_epochs: int = 4
@@ -179,7 +181,7 @@ class Args:
 
 def train(args: Args, callback: Callable[[dict[str, float]], bool | None] | None = None) -> "Summary":
     """Train, resume or only evaluate an agent. `callback` gets each metrics row, and ends the run with False."""
-    args = settled(args)
+    args = settled(args)  # checked, and completed from any saved run
     with seeded(args.seed):
         if args.evaluate:
             return evaluate_saved(args)
@@ -270,8 +272,8 @@ def collect_rollout(envs: Any, agent: "Agent", args: Args, global_step: int) -> 
 class Explorer:
     """Samples actions. In a run's first quarter, every fourth env repeats its random numbers for `noise_steps` steps.
 
-    Fresh noise at every step cancels itself out, and seldom carries a body as far as a distant reward. The update
-    treats lasting noise as if it were fresh. That biases the gradient, which is why it stops.
+    Fresh draws at every step, such as left, right, left, cancel out, and seldom lead as far as a distant reward. The
+    update treats this lasting noise as if it were fresh. That biases the gradient, which is why it stops.
     """
 
     def __init__(self, args: Args) -> None:
@@ -299,7 +301,7 @@ def zscore_advantages(rewards: np.ndarray, real: np.ndarray, groups: np.ndarray,
         peers = returns[groups == group]
         if peers.min() < peers.max():  # a group that ties keeps 0
             scores[groups == group] = (peers - peers.mean()) / (peers.std() if divide else 1)
-    return scores * real
+    return scores * real  # these average 0 over episodes, but not over steps, since episodes differ in length
 
 
 def returns_to_go(rewards: np.ndarray, gamma: float) -> np.ndarray:
@@ -314,7 +316,7 @@ def stepwise_advantages(
     rewards: np.ndarray, real: np.ndarray, groups: np.ndarray, gamma: float, limit: float, divide: bool = True
 ) -> np.ndarray:
     """--advantage stepwise: A_t = the z-score of G_t among the group's running episodes, within ±limit. (T, N)."""
-    to_go = np.ma.array(rounded(returns_to_go(rewards, gamma), rewards), mask=~real)
+    to_go = np.ma.array(rounded(returns_to_go(rewards, gamma), rewards), mask=~real)  # an ended episode is no peer
     advantages = np.zeros_like(rewards)
     for group in np.unique(groups):
         peers = to_go[:, groups == group]
@@ -349,18 +351,18 @@ def rank_advantages(
 
 def rounded(sums: np.ndarray, rewards: np.ndarray) -> np.ndarray:
     """Sums of rewards to ten digits, so that those which differ only by the order of their terms tie."""
-    unit = 1e-10 * np.abs(rewards).sum(0).max() or 1
+    unit = 1e-10 * (np.abs(rewards).sum(0).max() or 1)
     return np.round(sums / unit) * unit
 
 
 def tied_share(rewards: np.ndarray, groups: np.ndarray) -> float:
-    """The share of groups whose returns are all the same, so that no episode stands out."""
+    """The share of groups whose returns are all the same, so that no episode stands out. Under rank, 0 or 1."""
     returns = rounded(rewards.sum(0), rewards)
     return float(np.mean([np.ptp(returns[groups == group]) == 0 for group in np.unique(groups)]))
 
 
 def step_weights(real: np.ndarray, loss_mean: str) -> np.ndarray:
-    """w_i for each real step, (B,). Under "episode", they turn a mean over steps into a mean of the episodes' means."""
+    """Each real step's w_i, (B,). Under "episode", they turn a mean over steps into a mean of the episodes' means."""
     lengths = real.sum(0)  # (N,)
     weights = lengths.mean() / lengths if loss_mean == "episode" else np.ones(len(lengths))
     return (weights * real)[real]
@@ -374,7 +376,7 @@ class Batch(NamedTuple):
     log_probs: Tensor  # (B,), under the policy that acted
     reference_log_probs: Tensor  # (B,), under the policy that the run started with
     weights: Tensor  # (B,), w_i
-    advantages: Tensor  # (B,), w_i * A_t
+    advantages: Tensor  # (B,), w_i * A_t: a positive factor can go inside the loss's min
 
 
 @torch.no_grad()
@@ -418,7 +420,7 @@ def reference_kl(log_probs: Tensor, reference_log_probs: Tensor, weights: Tensor
 
 
 def ratio_metrics(log_ratio: Tensor, clip_coef: float, high: float) -> dict[str, float]:
-    """Two estimates of KL(old || new), of which `approx_kl` is the less noisy, and the share of clipped ratios."""
+    """Two estimates of KL(old || new), of which `approx_kl` is the less noisy, and the share of ratios out of range."""
     change = log_ratio.expm1()
     return {
         "losses/approx_kl": (change - log_ratio).mean().item(),

@@ -11,8 +11,8 @@ Each iteration:
 
 Paper: Sane 2025, arXiv 2502.01652. Departures: rewards come from the simulator itself, tanh is stretched to fit them
 (see `scale_rewards`), and the advantages keep PPO's expected gradient (see `group_advantages`). It has the additions
-that the header of ppo_continuous.py names, except --noise-steps and --stagger, and its observation statistics freeze
-halfway (--freeze-norm).
+that the header of ppo_continuous.py names, except --noise-steps and --stagger. Its observation statistics freeze
+halfway (--freeze-norm), and its batches are too small to be scaled one by one (--norm-adv).
 
 Shapes: T steps, N envs, B real steps in a batch (at most T * N), obs_dim and act_dim flat sizes.
 Discrete actions have no act_dim axis.
@@ -20,7 +20,8 @@ K is the number of actions per state, and index 0 is the one taken.
 
 Read from `train` to the end of Update, which is the whole algorithm. Until Networks, know that `agent.normalize`
 standardises observations, and that `agent.actor` maps the result to a policy: sample(), log_prob(actions), entropy().
-To change it, copy the file. Each run leaves a folder with its agent, curve.png, and metrics.jsonl for your own plots.
+To change it, copy the file, and name your runs with --exp-name. Each leaves a folder with its agent, curve.png, and
+metrics.jsonl for your own plots. The curve is of sampled actions, and the final score of the most likely ones.
 """
 
 import ast
@@ -183,7 +184,7 @@ class Args:
 
 def train(args: Args, callback: Callable[[dict[str, float]], bool | None] | None = None) -> "Summary":
     """Train, resume or only evaluate an agent. `callback` gets each metrics row, and ends the run with False."""
-    args = settled(args)
+    args = settled(args)  # checked, and completed from any saved run
     with seeded(args.seed):
         if args.evaluate:
             return evaluate_saved(args)
@@ -427,7 +428,7 @@ def critic_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip_coef: 
 
 
 def ratio_metrics(log_ratio: Tensor, clip_coef: float) -> dict[str, float]:
-    """Two estimates of KL(old || new), of which `approx_kl` is the less noisy, and the share of clipped ratios."""
+    """Two estimates of KL(old || new), of which `approx_kl` is the less noisy, and the share of ratios out of range."""
     return {
         "losses/approx_kl": (log_ratio.expm1() - log_ratio).mean().item(),
         "losses/old_approx_kl": -log_ratio.mean().item(),

@@ -18,7 +18,8 @@ Discrete actions have no act_dim axis.
 
 Read from `train` to the end of Update, which is the whole algorithm. Until Networks, know that `agent.normalize`
 standardises observations, and that `agent.actor` maps the result to a policy: sample(), log_prob(actions), entropy().
-To change it, copy the file. Each run leaves a folder with its agent, curve.png, and metrics.jsonl for your own plots.
+To change it, copy the file, and name your runs with --exp-name. Each leaves a folder with its agent, curve.png, and
+metrics.jsonl for your own plots. The curve is of sampled actions, and the final score of the most likely ones.
 """
 
 import ast
@@ -178,7 +179,7 @@ class Args:
 
 def train(args: Args, callback: Callable[[dict[str, float]], bool | None] | None = None) -> "Summary":
     """Train, resume or only evaluate an agent. `callback` gets each metrics row, and ends the run with False."""
-    args = settled(args)
+    args = settled(args)  # checked, and completed from any saved run
     with seeded(args.seed):
         if args.evaluate:
             return evaluate_saved(args)
@@ -275,8 +276,8 @@ def collect_rollouts(envs: Any, agent: "Agent", args: Args, global_step: int) ->
 class Explorer:
     """Samples actions. In a run's first quarter, every fourth env repeats its random numbers for `noise_steps` steps.
 
-    Fresh noise at every step cancels itself out, and seldom carries a body as far as a distant reward. The update
-    treats lasting noise as if it were fresh. That biases the gradient, which is why it stops.
+    Fresh draws at every step, such as left, right, left, cancel out, and seldom lead as far as a distant reward. The
+    update treats this lasting noise as if it were fresh. That biases the gradient, which is why it stops.
     """
 
     def __init__(self, args: Args) -> None:
@@ -378,7 +379,7 @@ def critic_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip_coef: 
 
 
 def ratio_metrics(log_ratio: Tensor, clip_coef: float) -> dict[str, float]:
-    """Two estimates of KL(old || new), of which `approx_kl` is the less noisy, and the share of clipped ratios."""
+    """Two estimates of KL(old || new), of which `approx_kl` is the less noisy, and the share of ratios out of range."""
     return {
         "losses/approx_kl": (log_ratio.expm1() - log_ratio).mean().item(),
         "losses/old_approx_kl": -log_ratio.mean().item(),

@@ -20,7 +20,8 @@ P is the number of the actor's parameters.
 
 Read from `train` to the end of Update, which is the whole algorithm. Until Networks, know that `agent.normalize`
 standardises observations, and that `agent.actor` maps the result to a policy: sample(), log_prob(actions), entropy().
-To change it, copy the file. Each run leaves a folder with its agent, curve.png, and metrics.jsonl for your own plots.
+To change it, copy the file, and name your runs with --exp-name. Each leaves a folder with its agent, curve.png, and
+metrics.jsonl for your own plots. The curve is of sampled actions, and the final score of the most likely ones.
 """
 
 import ast
@@ -180,7 +181,7 @@ class Args:
 
 def train(args: Args, callback: Callable[[dict[str, float]], bool | None] | None = None) -> "Summary":
     """Train, resume or only evaluate an agent. `callback` gets each metrics row, and ends the run with False."""
-    args = settled(args)
+    args = settled(args)  # checked, and completed from any saved run
     with seeded(args.seed):
         if args.evaluate:
             return evaluate_saved(args)
@@ -283,8 +284,8 @@ def collect_rollouts(envs: Any, agent: "Agent", args: Args, global_step: int) ->
 class Explorer:
     """Samples actions. In a run's first quarter, every fourth env repeats its random numbers for `noise_steps` steps.
 
-    Fresh noise at every step cancels itself out, and seldom carries a body as far as a distant reward. The update
-    treats lasting noise as if it were fresh. That biases the gradient, which is why it stops.
+    Fresh draws at every step, such as left, right, left, cancel out, and seldom lead as far as a distant reward. The
+    update treats this lasting noise as if it were fresh. That biases the gradient, which is why it stops.
     """
 
     def __init__(self, args: Args) -> None:
