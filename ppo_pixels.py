@@ -3,40 +3,68 @@
     python ppo_pixels.py
     python ppo_pixels.py --env-id CarRacing-v3 --total-timesteps 100000
 
-The loop and the maths are those of ppo_continuous.py (Schulman et al. 2017, arXiv 1707.06347). Pixels change this:
-  1. Frames are shrunk, and the last four are stacked, which shows what moves.
-  2. Each pixel's running mean is subtracted, which removes the background. One spread then scales them all.
-  3. The actor and the critic share a small convolutional trunk, whose weights Muon trains (Jordan et al. 2024).
-  4. In an Atari game, a lost life ends the episode for the advantages. Logged returns are whole games.
+Each iteration:
+  1. Play `num_steps` steps in each of `num_envs` envs.
+  2. Estimate how much better each action did than the critic expected (GAE).
+  3. For a few epochs, make the better actions likelier, within a clip range, and fit the critic.
 
-Shapes: T steps, N envs, B real steps in a batch. An observation is K frames of S x S pixels in C colours.
+Paper: Schulman et al. 2017, arXiv 1707.06347. The maths is that of ppo_continuous.py. Pixels change this:
+  - Images are shrunk, and the last few observations are stacked, which shows what moves.
+  - Each pixel's running mean is subtracted, which removes the background. Each channel is divided by one spread.
+  - The actor and the critic share a small convolutional trunk, whose weights Muon trains (Jordan et al. 2024).
+  - In an Atari game, a lost life ends the episode for the advantages. Logged returns are whole games.
+
+Shapes: T steps, N envs, B real steps in a batch (at most T * N), act_dim an action's flat size, which discrete actions
+lack. An observation has parts: each of its images (H, W, C), then one vector (D,) of all its other numbers, if any. A
+stack holds the last K of each part: (S, S, K * C) for an image, shrunk to S x S, and (K * D,) for the vector.
+
+Read from `train` to the end of Update, which is the whole algorithm. Until Networks, know that `agent.push` adds an
+observation to the stacks, and that `agent.features` maps stacks to what `agent.actor` and `agent.critic` take.
+To change it, copy the file. Each run leaves a folder with its agent, curve.png, and metrics.jsonl for your own plots.
 """
 
+import ast
+import copy
+import importlib
+import itertools
 import json
 import math
+import os
+import pkgutil
+import random
+import re
+import shlex
+import signal
 import sys
 import time
-from collections.abc import Collection, Iterator
-from contextlib import closing
-from dataclasses import asdict, dataclass
+import uuid
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+import filelock
 import gymnasium as gym
+import mujoco
 import numpy as np
 import torch
 import tyro
 from PIL import Image
-from torch import Tensor, distributions, nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 from tqdm import tqdm
 
-__all__ = ["Args", "RunError", "UsageError", "main", "train"]
+# ====================================================== Settings ======================================================
+
 SCRIPT = "ppo_pixels"
-CHECKPOINT_SECONDS = 10
-SCREEN = {"img_height": 210, "img_width": 160, "grayscale": False}  # an Atari game as it is shown
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Args:
     """Train a PPO agent on images."""
 
@@ -44,11 +72,13 @@ class Args:
     """how far an action's probability ratio may move from 1 and still be rewarded; higher takes bolder steps"""
     ent_coef: float = 0.01
     """weight of the entropy bonus; higher keeps the policy exploring"""
-    vf_coef: float = 4.0
-    """weight of the critic's loss; higher lets it, and not the noisier policy loss, shape the shared trunk"""
+    vf_coef: float = 2.0
+    """the length of the critic's gradient in the shared trunk, relative to the actor's"""
+    balance_gradients: bool = True
+    """hold that ratio and centre the critic's errors; without this, --vf-coef just weighs the critic's loss"""
     max_grad_norm: float = 0.5
     """longer gradients are shortened to this length"""
-    update_epochs: int = 3
+    update_epochs: int = 2
     """passes over each batch; more learns more per step and takes longer"""
     num_minibatches: int = 4
     """gradient steps per pass"""
@@ -58,123 +88,182 @@ class Args:
     """Muon's step size, for the trunk's weights; it falls in the same way"""
     gamma: float = 0.99
     """discount per step; nearer 1 looks further ahead"""
-    gae_lambda: float = 0.9
+    gae_lambda: float = 0.8
     """0 trusts the critic (less noise), 1 trusts the rewards that followed (less bias)"""
     num_envs: int = 16
     """envs played side by side"""
-    num_steps: int = 64
+    num_steps: int = 32
     """steps per env in each iteration"""
     image_size: int = 42
-    """frames are resized to this many pixels square, at least 24; the standard is 84"""
+    """images are resized to this many pixels square, at least 24; the standard is 84"""
     color: bool | None = None
-    """True keeps colour and False makes frames grey; None is grey for Atari games only"""
+    """True keeps colour and False makes RGB images grey; None is grey for Atari games only"""
+    frame_stack: int = 4
+    """observations that the agent sees at once; 1 is enough if the env stacks its own"""
+    stack_padding: Literal["first", "zero"] = "first"
+    """what stands for the observations from before an episode's start: its first one, or black"""
+    frame_skip: int | None = None
+    """the agent repeats each action for this many of the env's steps; None is 1, or 4 in a game that skips no frames"""
     channels: int = 16
     """the network's width: its layers have 1, 2, 2 and 8 times this many channels; the standard is 32"""
-    env_id: str = "ALE/Pong-v5"
+
+    env_id: str = "PongNoFrameskip-v4"
     """a Gymnasium id, or module:Id for an env that a module in the working directory registers"""
     env_kwargs: str = "{}"
-    """a JSON object for gym.make, or in an Atari game for ALE's vector env"""
+    """a JSON object for gym.make, such as '{"max_episode_steps": 300}'"""
+    wrappers: tuple[str, ...] = ()
+    """classes or functions, each as module:name, to wrap the env in, in order"""
     sticky_actions: bool = False
-    """in an Atari game, repeat the last action on a quarter of the frames"""
+    """make an Atari game repeat the last action on a quarter of the frames, even if its id does not"""
+    noop_max: int = 30
+    """an Atari game that skips no frames starts with FIRE and fewer than this many idle frames"""
+    fallback_limit: int | None = None
+    """cut episodes at this many steps if the env has no time limit; by default they run to their end"""
+    check_env: bool = True
+    """refuse an env whose observations would be misread, or whose score would mean nothing"""
+    vectorization: Literal["sync", "async"] = "sync"
+    """sync: one env after another; async: a process per env, for a slow renderer on many cores"""
+
     total_timesteps: float = 600_000
-    """real env steps to train for, rounded up to whole iterations"""
+    """real steps of the agent to train for, rounded up to whole iterations"""
     seed: int = 1
-    """the same seed gives the same run, with the same number of threads"""
+    """the same seed gives the same run, on a CPU with the same number of threads"""
     cuda: bool = False
-    """put the network on the GPU; this is untested"""
+    """put the networks on the GPU"""
+    max_memory_gb: float = 4.0
+    """refuse a run whose rollouts and networks would need more memory than this"""
     exp_name: str = SCRIPT
     """names the experiment in the run folder, reports and wandb"""
     run_dir: str | None = None
     """where to write the run; by default a new folder under runs/"""
     resume: str | None = None
-    """continue the run in this folder; flags that you give replace its saved settings"""
+    """continue the run in this folder with its saved settings; --total-timesteps may change its length"""
     evaluate: str | None = None
-    """evaluate the run in this folder, with no training"""
+    """evaluate this run folder or .pt file, perhaps on another env, with no training"""
+    init_from: str | None = None
+    """start a new run from the agent in this run folder or .pt file"""
+    eval_every: float = 0
+    """also evaluate after every so many steps, and keep the best agent as best.pt; 0 for never"""
     eval_episodes: int = 10
-    """episodes in the evaluation, played with sampled actions"""
+    """episodes in each evaluation"""
+    eval_deterministic: bool = False
+    """evaluate with the most likely action instead of a sampled one; a game may then wait for ever on one button"""
+    log_info: tuple[str, ...] = ()
+    """keys of the env's info, such as is_success, whose mean at the episodes' ends is logged"""
     capture_video: bool = False
-    """save the first 1,000 steps of an episode as video.gif in the run folder"""
+    """save one evaluation episode as video.gif in the run folder, up to 1,000 frames of it"""
+    render: bool = False
+    """show one evaluation episode in a window"""
     track: bool = False
     """log to Weights & Biases"""
+    wandb_project_name: str = "single-file-rl"
+    """the wandb project for --track"""
+    wandb_entity: str | None = None
+    """the wandb team for --track; by default your own"""
 
-    def __post_init__(self) -> None:
-        lowest = {"gamma": 0, "gae_lambda": 0, "ent_coef": 0, "seed": 0, "num_steps": 2, "image_size": 24}
-        for name, value in vars(self).items():
-            low, high = lowest.get(name, 1e-30), 1 if name in ("gamma", "gae_lambda") else 2**32
-            if type(value) in (int, float) and not low <= value <= high:
-                raise UsageError(f"--{name.replace('_', '-')} is {value}, but must be from {low:g} to {high:g}")
-        if self.cuda and not torch.cuda.is_available():
-            raise UsageError("--cuda was given, but torch finds no CUDA device")
-
-
-class UsageError(ValueError):
-    """The command cannot work as given. Raised before anything is written; exit status 2."""
+    def __new__(cls, **keywords: Any) -> "Args":
+        """Note what a program names, for `settled`. `dataclasses.replace` names everything, which says nothing."""
+        args = super().__new__(cls)
+        vars(args)["named"] = set(keywords) if len(keywords) < len(fields(cls)) else set()
+        return args
 
 
-class RunError(RuntimeError):
-    """The run cannot go on. Its last checkpoint stands; exit status 1."""
+# ====================================================== Training ======================================================
 
 
-# ======================================================= Training =====================================================
-def learn(envs: Any, agent: "Agent", optimizers: list, args: Args, global_step: int = 0) -> Iterator[tuple]:
-    """Yield the step, the rollout and the metrics after each iteration."""
-    rollouts = collect_rollouts(envs, agent, args)
-    while global_step < args.total_timesteps:
-        remaining = 1 - global_step / args.total_timesteps
-        for optimizer, rate in zip(optimizers, [args.learning_rate, args.muon_rate], strict=True):
-            optimizer.param_groups[0]["lr"] = remaining * rate
+def train(args: Args, callback: Callable[[dict[str, float]], bool | None] | None = None) -> "Summary":
+    """Train, resume or only evaluate an agent. `callback` gets each metrics row, and ends the run with False."""
+    args = settled(args)
+    with seeded(args.seed):
+        if args.evaluate:
+            return evaluate_saved(args)
+        agent = make_agent(args)
+        matrices = [weight for weight in agent.trunk.parameters() if weight.ndim > 1]
+        others = [weight for weight in agent.parameters() if weight not in set(matrices)]
+        optimizer = torch.optim.Adam(others, args.learning_rate, eps=1e-5, fused=True)
+        muon = Muon(matrices, {"lr": args.muon_rate})
+        saved = {"agent": agent, "optimizer": optimizer, "muon": muon}  # what a checkpoint holds
 
-        rollout = next(rollouts)
-        global_step += int(rollout.real.sum())
-        metrics = update(agent, optimizers, make_batch(agent, rollout, args), args)
-        check_finite(**metrics, weight=nn.utils.parameters_to_vector(agent.parameters()).numpy(force=True))
-        # The normaliser moves last, so that the update saw the same inputs as the policy that acted.
-        agent.observation_moments.update(rollout.observations[::8].flatten(0, 1))
-        yield global_step, rollout, metrics | {"charts/learning_rate": remaining * args.learning_rate}
+        with closing(make_envs(args)) as envs, Run(args, callback, **saved) as run:
+            rollouts = collect_rollouts(envs, agent, args, run.global_step)
+            while not run.is_over():
+                remaining = 1 - run.global_step / args.total_timesteps
+                optimizer.param_groups[0]["lr"] = remaining * args.learning_rate
+                muon.param_groups[0]["lr"] = remaining * args.muon_rate
+
+                rollout = next(rollouts)
+                agent.update_moments(rollout)  # first, so that no update depends on the env's units
+                metrics = {"charts/reward_per_step": rollout.rewards[rollout.real].mean()}
+                metrics |= update(agent, [optimizer, muon], rollout, args)
+                run.record(int(rollout.real.sum()), rollout.episodes, metrics)
+            envs.close()  # before the evaluation, since some simulators allow only one open copy
+            return run.finish()
 
 
-class Rollout(NamedTuple):
-    """Row t holds an action together with the reward and the end flags that it caused."""
+# ===================================================== Experience =====================================================
 
-    observations: Tensor  # (T + 1, N, S, S, K * C) in uint8; step t leads to row t + 1
-    actions: Tensor  # (T, N) or (T, N, act_dim), as sampled
+
+@dataclass
+class Rollout:
+    """Row t holds an action together with the reward and the end flags that it caused.
+
+    An env whose episode has ended spends its next step on a reset, and ignores the action. That row is not `real`:
+        row t      an episode's last step             real, ended
+        row t + 1  from its final observation: reset  not real, reward 0
+        row t + 2  the next episode's first step      real
+    """
+
+    stacks: list[Tensor]  # (T + 1, N, ...) for each part; step t leads to row t + 1, even when it ends an episode
+    actions: Tensor  # (T, N, act_dim), as sampled, before `to_env` scales and clips them
+    log_probs: Tensor  # (T, N), under the policy that acted
     rewards: np.ndarray  # (T, N)
     terminated: np.ndarray  # (T, N), the episode or a life is over
     truncated: np.ndarray  # (T, N), the episode was cut short by a time limit
-    real: np.ndarray  # (T, N), False on the step after an episode's last, which only resets the env
-    episodes: list[tuple[float, int]]  # return and length of each episode that ended
+    real: np.ndarray  # (T, N), False on a reset, which is neither trained on nor counted
+    episodes: list[dict[str, float]]  # the return, length and --log-info values of each episode that ended
 
 
 @torch.no_grad()
-def collect_rollouts(envs: Any, agent: "Agent", args: Args) -> Iterator[Rollout]:
+def collect_rollouts(envs: Any, agent: "Agent", args: Args, global_step: int) -> Iterator[Rollout]:
     """Yield one rollout after another. Episodes carry on from each into the next."""
-    observation, info = envs.reset(seed=int(torch.randint(2**30, ())))
-    if agent.observation_moments.count == 0:  # a new run has no statistics yet
-        agent.observation_moments.mean.copy_(stack(observation).float().mean(0))
+    observation, _ = envs.reset(seed=make_seeds("training", args.num_envs, args.seed, global_step))
+    stacks = agent.push(agent.empty_stacks(args.num_envs), observation, starts=np.ones(args.num_envs, bool))
     ended = np.zeros(args.num_envs, bool)
     episode_return, discounted_return, length = np.zeros((3, args.num_envs))
     while True:
-        frames, actions, episodes = [stack(observation)], [], []
+        history, actions, log_probs, episodes = [stacks], [], [], []
         rewards, discounted_returns = np.zeros((2, args.num_steps, args.num_envs))
         terminated, truncated, real = np.zeros((3, args.num_steps, args.num_envs), bool)
         for t in range(args.num_steps):
-            actions.append(agent(agent.normalize(frames[t]))[0].sample())
-            lives = info.get("lives")
-            observation, rewards[t], terminated[t], truncated[t], info = envs.step(agent.to_env(actions[t]))
-            frames.append(stack(observation))
-            check_finite(reward=rewards[t])
+            policy = agent.actor(agent.features(stacks))
+            action = policy.sample()
+            observation, rewards[t], terminated[t], truncated[t], info = envs.step(agent.to_env(action))
+            stacks = agent.push(stacks, observation, starts=ended)
+            history.append(stacks)
+            actions.append(action)
+            log_probs.append(policy.log_prob(action))
             real[t] = ~ended  # as of the step before
             ended = terminated[t] | truncated[t]
-            terminated[t] |= hasattr(envs, "ale") and info["lives"] < lives
+            terminated[t] |= info.get("life_lost", False)
+            global_step += int(real[t].sum())  # says where a NaN arose
+            check_finite(global_step, reward=rewards[t])
 
             episode_return += rewards[t]
             length += real[t]
-            discounted_returns[t] = discounted_return = args.gamma * discounted_return + rewards[t]
+            discounted_return = args.gamma * discounted_return + rewards[t]
+            discounted_returns[t] = discounted_return
             for n in ended.nonzero()[0]:
-                episodes.append((episode_return[n], int(length[n])))
+                episodes.append(describe_episode(episode_return[n], length[n], info, args, n))
                 episode_return[n] = discounted_return[n] = length[n] = 0
-        agent.return_moments.update(torch.tensor(discounted_returns[real]))
-        yield Rollout(torch.stack(frames), torch.stack(actions), rewards, terminated, truncated, real, episodes)
+
+        if real.any():  # a very short rollout may hold only resets
+            agent.return_moments.update(discounted_returns[real])
+            seen = [torch.stack(part) for part in zip(*history, strict=True)]
+            acted = torch.stack(actions), torch.stack(log_probs)
+            yield Rollout(seen, *acted, rewards, terminated, truncated, real, episodes)
+
+
+# ===================================================== Advantages =====================================================
 
 
 def normalize_rewards(rewards: np.ndarray, rollout: Rollout, moments: "RunningMoments") -> np.ndarray:
@@ -204,26 +293,40 @@ def gae(deltas: np.ndarray, ended: np.ndarray, gamma: float, gae_lambda: float) 
 class Batch(NamedTuple):
     """The real steps of a rollout, ready for the update."""
 
-    observations: Tensor  # (B, S, S, K * C), normalised
-    actions: Tensor  # (B,) or (B, act_dim)
+    stacks: list[Tensor]  # (B, ...) for each part
+    actions: Tensor  # (B, act_dim)
     log_probs: Tensor  # (B,), under the policy that acted
     advantages: Tensor  # (B,)
+    values: Tensor  # (B,)
     returns: Tensor  # (B,), the critic's targets
 
 
 @torch.no_grad()
 def make_batch(agent: "Agent", rollout: Rollout, args: Args) -> Batch:
+    """Judge a rollout by the networks as they are now."""
     rewards, real = normalize_rewards(rollout.rewards, rollout, agent.return_moments), rollout.real
-    inputs = agent.normalize(rollout.observations)
-    policy, all_values = agent(inputs)
-    values = all_values.cpu().numpy()  # (T + 1, N)
+    features = agent.features([part.flatten(0, 1) for part in rollout.stacks])
+    values = agent.critic(features).view(-1, args.num_envs).cpu().numpy()  # (T + 1, N)
     deltas = td_errors(rewards, values[:-1], values[1:], rollout.terminated, args.gamma)
-    advantages = gae(deltas, rollout.terminated | rollout.truncated, args.gamma, args.gae_lambda)[real]
-    returns = values[:-1][real] + advantages
+    advantages = gae(deltas, rollout.terminated | rollout.truncated, args.gamma, args.gae_lambda)
+
+    # Indexing by `real` drops the resets, and turns (T, N) into (B,).
+    stacks, actions = [part[:-1][real] for part in rollout.stacks], rollout.actions[real]
+    values, advantages = values[:-1][real], advantages[real]
+    returns = values + advantages
     advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
-    log_probs = policy.log_prob(torch.cat([rollout.actions, rollout.actions[:1]]))[:-1]  # the last row has no action
-    tensor = inputs.new_tensor  # float32, on the network's device
-    return Batch(inputs[:-1][real], rollout.actions[real], log_probs[real], tensor(advantages), tensor(returns))
+    tensor = features.new_tensor  # float32, on the networks' device
+    return Batch(stacks, actions, rollout.log_probs[real], tensor(advantages), tensor(values), tensor(returns))
+
+
+# ======================================================= Update =======================================================
+
+
+def minibatches(batch: Batch, count: int) -> Iterator[Batch]:
+    """Shuffle, and split into `count` near-equal parts, none of them empty."""
+    size = len(batch.actions)
+    for rows in torch.randperm(size).to(batch.actions.device).tensor_split(min(count, size)):
+        yield tree_map_only(Tensor, partial(torch.index_select, dim=0, index=rows), batch)
 
 
 def clipped_policy_loss(ratio: Tensor, advantages: Tensor, clip_coef: float) -> Tensor:
@@ -231,25 +334,62 @@ def clipped_policy_loss(ratio: Tensor, advantages: Tensor, clip_coef: float) -> 
     return -torch.min(ratio * advantages, ratio.clamp(1 - clip_coef, 1 + clip_coef) * advantages).mean()
 
 
-def update(agent: "Agent", optimizers: list, batch: Batch, args: Args) -> dict[str, float]:
-    """Train the network on one batch. Returns the last minibatch's metrics."""
-    size, parameters = len(batch.actions), list(agent.parameters())
+def gradient_ratio(actor_loss: Tensor, value_loss: Tensor, features: Tensor) -> Tensor:
+    """|d actor_loss / d features| / |d value_loss / d features|: the weight that gives both the same pull on the trunk.
+
+    Under a fixed weight, a critic that cannot predict the returns drowns the actor's gradient in noise.
+    """
+    (actor,) = torch.autograd.grad(actor_loss, features, retain_graph=True)
+    (critic,) = torch.autograd.grad(value_loss, features, retain_graph=True)
+    return actor.norm() / (critic.norm() + 1e-12)
+
+
+def ratio_metrics(log_ratio: Tensor, clip_coef: float) -> dict[str, float]:
+    """Two estimates of KL(old || new), of which `approx_kl` is the less noisy, and the share of ratios out of range."""
+    return {
+        "losses/approx_kl": (log_ratio.expm1() - log_ratio).mean().item(),
+        "losses/old_approx_kl": -log_ratio.mean().item(),
+        "losses/clipfrac": (log_ratio.expm1().abs() > clip_coef).float().mean().item(),
+    }
+
+
+def explained_variance(values: Tensor, returns: Tensor) -> float:
+    """1 - Var(return - V) / Var(return): 1 for a perfect critic, 0 for a constant one or constant returns."""
+    variance = returns.var(correction=0).item()
+    return 1 - (returns - values).var(correction=0).item() / variance if variance > 0 else 0.0
+
+
+def update(agent: "Agent", optimizers: list[torch.optim.Optimizer], rollout: Rollout, args: Args) -> dict[str, float]:
+    """Train the actor and the critic on one rollout. Of the metrics, the losses are the last minibatch's."""
+    batch = make_batch(agent, rollout, args)
+    parameters = list(agent.parameters())
+    if args.balance_gradients:  # an error that all states share, as when values climb past a time limit, needs no trunk
+        agent.critic.bias.data += (batch.returns - batch.values).mean()
     for _ in range(args.update_epochs):
-        for rows in torch.randperm(size).to(agent.device).tensor_split(min(args.num_minibatches, size)):
-            part = Batch(*(column.index_select(0, rows) for column in batch))
-            policy, values = agent(part.observations)
+        log_ratios = []
+        for part in minibatches(batch, args.num_minibatches):
+            features = agent.features(part.stacks)
+            policy = agent.actor(features)
             log_ratio = policy.log_prob(part.actions) - part.log_probs
             policy_loss = clipped_policy_loss(log_ratio.exp(), part.advantages, args.clip_coef)
-            value_loss, entropy = 0.5 * (values - part.returns).square().mean(), policy.entropy().mean()
+            value_loss = 0.5 * nn.functional.mse_loss(agent.critic(features).squeeze(-1), part.returns)
+            entropy = policy.entropy()  # the mean over the minibatch
+            actor_loss = policy_loss - args.ent_coef * entropy
+            balance = gradient_ratio(actor_loss, value_loss, features) if args.balance_gradients else 1
+            loss = actor_loss + args.vf_coef * balance * value_loss
 
             agent.zero_grad()
-            (policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy).backward()
+            loss.backward()
             nn.utils.clip_grad_norm_(parameters, args.max_grad_norm, foreach=True)
             for optimizer in optimizers:
                 optimizer.step()
-    losses = {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
-    losses |= {"approx_kl": log_ratio.expm1() - log_ratio, "clipfrac": log_ratio.expm1().abs() > args.clip_coef}
-    return {f"losses/{name}": value.float().mean().item() for name, value in losses.items()}
+            log_ratios.append(log_ratio.detach())
+    return ratio_metrics(torch.cat(log_ratios), args.clip_coef) | {
+        "losses/policy_loss": policy_loss.item(),
+        "losses/value_loss": value_loss.item(),
+        "losses/entropy": entropy.item(),
+        "losses/explained_variance": explained_variance(batch.values, batch.returns),
+    }
 
 
 class Muon(torch.optim.Optimizer):
@@ -258,69 +398,299 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         for weight in self.param_groups[0]["params"]:
-            momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight)).lerp_(weight.grad, 0.1)
+            momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight))
+            momentum.lerp_(weight.grad, 0.1)
             matrix = weight.grad.lerp(momentum, 0.9).flatten(1)
             matrix = matrix / (matrix.norm() + 1e-12)
             for _ in range(5):  # Newton-Schulz: each singular value s becomes 3.4445 s - 4.775 s^3 + 2.0315 s^5
                 gram = matrix @ matrix.T
-                matrix = 3.4445 * matrix + (2.0315 * gram @ gram - 4.775 * gram) @ matrix
+                factor = gram.addmm(gram, gram, beta=-4.775, alpha=2.0315)
+                matrix = matrix.addmm(factor, matrix, beta=3.4445)
             weight -= self.param_groups[0]["lr"] * matrix.view(weight.shape)
 
 
-def make_optimizers(agent: "Agent", args: Args) -> list[Any]:
-    matrices = [weight for weight in agent.trunk.parameters() if weight.ndim > 1]
-    rest = [weight for weight in agent.parameters() if weight not in set(matrices)]
-    return [torch.optim.Adam(rest, args.learning_rate, eps=1e-5, fused=True), Muon(matrices, {"lr": args.muon_rate})]
+# ====================================================== Networks ======================================================
 
 
-# ======================================================= Networks =====================================================
 class Agent(nn.Module):
     """Everything that is learned: the trunk, the actor's and the critic's heads, and the normalisers."""
 
-    def __init__(self, envs: Any, args: Args) -> None:
+    def __init__(self, env: gym.Env, args: Args) -> None:
         super().__init__()
-        self.space, self.device = envs.single_action_space, torch.device("cuda" if args.cuda else "cpu")
-        example, width = stack(np.zeros((1, *envs.single_observation_space.shape), np.float32)), args.channels
-        self.trunk, hidden_dim = nn.Sequential(), 8 * width
-        for sizes in (example.shape[-1], width, 4), (width, 2 * width, 4), (2 * width, 2 * width, 3):
-            self.trunk.extend([nn.Conv2d(*sizes, stride=2), nn.ReLU(inplace=True)])  # channels in and out, kernel
-        flat = self.trunk(example.movedim(-1, 1)).numel()
-        self.trunk.extend([nn.Flatten(), nn.Linear(flat, hidden_dim), nn.LayerNorm(hidden_dim), nn.ReLU()])
-        self.actor, self.critic = nn.Linear(hidden_dim, gym.spaces.flatdim(self.space)), nn.Linear(hidden_dim, 1)
-        gains: dict[nn.Module, float] = {self.actor: 0.01, self.critic: 1.0}
-        for layer in self.modules():
-            if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
-                nn.init.orthogonal_(layer.weight, gains.get(layer, math.sqrt(2)))
-                nn.init.zeros_(layer.bias)
-        self.log_std = nn.Parameter(torch.zeros(self.actor.out_features))  # Box actions start wide, to try their bounds
-        self.observation_moments, self.return_moments = RunningMoments(*example.shape[1:]), RunningMoments()
-        self.to(self.device)
+        self.observation_space, self.action_space = env.observation_space, env.action_space
+        self.reader, self.pads_with_first = Reader(env, args), args.stack_padding == "first"
+        encoders: list[Any] = [ImageEncoder(image, args) for image in self.reader.images.values()]
+        if self.reader.vector_dim:
+            encoders.append(VectorEncoder(self.reader.vector_dim, args))
+        hidden_dim = 8 * args.channels
+        joint = linear(sum(encoder.outputs for encoder in encoders), hidden_dim, 2**0.5)
+        self.trunk: Any = nn.ModuleDict()
+        self.trunk.encoders = nn.ModuleList(encoders)
+        self.trunk.joint = nn.Sequential(joint, nn.LayerNorm(hidden_dim), nn.ReLU())
+        self.actor: GaussianActor | CategoricalActor
+        if isinstance(env.action_space, gym.spaces.Box):
+            self.actor = GaussianActor(hidden_dim, env.action_space)
+        else:
+            self.actor = CategoricalActor(hidden_dim, env.action_space)
+        self.critic = linear(hidden_dim, 1, 1.0)
+        self.return_moments = RunningMoments()
+        self.reset()
 
-    def normalize(self, observations: Tensor) -> Tensor:
-        """A spread for each pixel would magnify those that hardly vary. The 1 is a grey level, for a still picture."""
-        scale = (self.observation_moments.std.square().mean() + 1).rsqrt()
-        return observations.to(scale).sub_(self.observation_moments.mean).mul_(scale)
+    @property
+    def device(self) -> torch.device:
+        return self.return_moments.mean.device
 
-    def forward(self, inputs: Tensor) -> tuple[distributions.Distribution, Tensor]:
-        """The policy and V(s), for inputs (..., S, S, K * C)."""
-        hidden = self.trunk(inputs.flatten(0, -4).movedim(-1, 1)).unflatten(0, inputs.shape[:-3])
-        outputs, values = self.actor(hidden), self.critic(hidden).squeeze(-1)
-        if isinstance(self.space, gym.spaces.Discrete):
-            return distributions.Categorical(logits=outputs, validate_args=False), values
-        return distributions.Independent(distributions.Normal(outputs, self.log_std.exp(), False), 1, False), values
+    def empty_stacks(self, count: int) -> list[Tensor]:
+        encoders = self.trunk.encoders
+        return [torch.zeros(count, *each.moments.mean.shape, dtype=each.dtype, device=self.device) for each in encoders]
+
+    def push(self, stacks: list[Tensor], parts: Any, starts: np.ndarray | Tensor) -> list[Tensor]:
+        """Add N observations to their stacks, and drop the oldest. Where an episode starts, drop all the others."""
+        pushed, starts = [], torch.as_tensor(starts, device=self.device)
+        for encoder, stack, part in zip(self.trunk.encoders, stacks, parts, strict=True):
+            newest = encoder.shrink(torch.as_tensor(part, device=self.device))
+            padding = newest if self.pads_with_first else torch.zeros_like(newest)
+            fresh = starts.view(-1, *[1] * (stack.ndim - 1))
+            older = [torch.where(fresh, padding, frame) for frame in stack.split(newest.shape[-1], -1)[1:]]
+            pushed.append(torch.cat([*older, newest], -1))
+        return pushed
+
+    def features(self, stacks: list[Tensor]) -> Tensor:
+        """From (B, ...) for each part to (B, hidden_dim)."""
+        encoded = [encoder(stack) for encoder, stack in zip(self.trunk.encoders, stacks, strict=True)]
+        return self.trunk.joint(torch.cat(encoded, -1))
+
+    def update_moments(self, rollout: Rollout) -> None:
+        """From a sample of the steps, since each has thousands of numbers."""
+        steps = torch.tensor(rollout.real).nonzero()
+        t, n = steps[torch.randperm(len(steps))[:128]].T
+        for encoder, stack in zip(self.trunk.encoders, rollout.stacks, strict=True):
+            encoder.moments.update(stack[t, n].cpu().double().numpy())
+
+    def forward(self, parts: list[Tensor], stacks: list[Tensor], starts: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The most likely actions in the env's units, and the next call's stacks. Pure torch, so that it exports."""
+        stacks = self.push(stacks, parts, starts)
+        return self.actor.in_env_units(self.actor(self.features(stacks)).mode()), stacks
+
+    def reset(self) -> None:
+        """Tell `act` that the next observation is an episode's first."""
+        self.steps, self.stacks = 0, self.empty_stacks(1)
+        self.previous: list[np.ndarray] | None = None
+
+    @torch.inference_mode()
+    def act(self, observation: Any, deterministic: bool = True) -> Any:
+        """One observation as the env gives it, to one action as the env takes it. Call it at every step, in order."""
+        if self.steps % self.reader.skip == 0:
+            parts = [part[None] for part in self.reader.pooled(self.reader.read(observation), self.previous)]
+            stacks = [stack.to(self.device) for stack in self.stacks]
+            self.stacks = self.push(stacks, parts, starts=np.array([self.steps == 0]))
+            policy = self.actor(self.features(self.stacks))
+            self.action = self.to_env(policy.mode() if deterministic else policy.sample())
+        self.steps += 1
+        if self.steps % self.reader.skip == 0:
+            self.previous = self.reader.read(observation)
+        action = self.action.copy()
+        return action[0, ...] if isinstance(self.action_space, gym.spaces.Box) else action[0]  # a Box takes only arrays
 
     def to_env(self, actions: Tensor) -> np.ndarray:
-        """Box actions are stretched from [-1, 1] over the env's bounds, and clipped."""
-        array, space = actions.cpu().numpy(), self.space
+        return self.actor.in_env_units(actions).numpy(force=True).astype(self.action_space.dtype)
+
+
+class ImageEncoder(nn.Module):
+    """One camera. `shrink` is applied as images arrive, and `forward` to their stacks."""
+
+    def __init__(self, image: "ImageLayout", args: Args) -> None:
+        super().__init__()
+        height, width, channels = image.shape
+        size, wide, depth = args.image_size, args.channels, args.frame_stack * channels
+        self.dtype = torch.from_numpy(np.zeros(0, image.dtype)).dtype
+        precision = torch.promote_types(self.dtype, torch.float32)
+        self.rows = nn.Buffer(torch.tensor(area_weights(height, size), dtype=precision))  # (S, H)
+        self.columns = nn.Buffer(torch.tensor(area_weights(width, size), dtype=precision))  # (S, W)
+        self.moments = RunningMoments(size, size, depth)
+
+        self.margin = -(size - 18) % 8  # the convolutions would miss the edges of a side that is not 18 + 8 n
+        self.outputs = 2 * wide * (1 + (size + self.margin - 18) // 8) ** 2
+        self.network = nn.Sequential(
+            convolution(depth, wide, 4),
+            nn.ReLU(inplace=True),
+            convolution(wide, 2 * wide, 4),
+            nn.ReLU(inplace=True),
+            convolution(2 * wide, 2 * wide, 3),
+            nn.ReLU(inplace=True),
+            nn.Flatten(),
+        )
+
+    def shrink(self, images: Tensor) -> Tensor:
+        """From (N, H, W, C) to (N, S, S, C), in the same type and units."""
+        shrunk = self.rows @ images.to(self.rows.dtype).flatten(2)  # (N, S, W * C)
+        shrunk = torch.einsum("nywc,xw->nyxc", shrunk.unflatten(2, images.shape[2:]), self.columns)
+        if self.dtype == torch.uint8:  # a small mark in a mask of 0 and 1 must not be rounded to nothing
+            shrunk = shrunk.round().maximum(shrunk.sign())
+        return shrunk.to(self.dtype).contiguous()
+
+    def forward(self, stacks: Tensor) -> Tensor:
+        """Each channel has one spread, since one for each pixel would magnify those that hardly vary."""
+        mean, precision = self.moments.mean, self.rows.dtype
+        spread = self.moments.std.square().mean((0, 1)).sqrt()
+        varies = spread > 4 * torch.finfo(precision).eps * mean.abs().mean((0, 1)) + 2e-30  # by more than rounding
+        scale = (varies / spread).expand_as(mean).to(precision).contiguous()
+        inputs = stacks.to(precision, copy=True).sub_(mean.to(precision)).mul_(scale).clamp_(-100, 100).float()
+        if self.margin:
+            inputs = nn.functional.pad(inputs, (0, 0, 0, self.margin, 0, self.margin))
+        return self.network(inputs.permute(0, 3, 1, 2))  # still channels last in memory, which is fastest
+
+
+def area_weights(length: int, size: int) -> np.ndarray:
+    """(size, length): the share of each new pixel that each old one covers. Every old pixel counts equally."""
+    edges = np.linspace(0, length, size + 1)
+    covered = np.clip(edges[:, None] - np.arange(length), 0, 1)  # how much of each old pixel lies before each edge
+    return np.diff(covered, axis=0) * size / length
+
+
+class VectorEncoder(nn.Module):
+    """The numbers beside the images, such as joint angles. Each is standardised by its own mean and spread."""
+
+    def __init__(self, vector_dim: int, args: Args) -> None:
+        super().__init__()
+        self.dtype, self.outputs = torch.float64, 8 * args.channels
+        self.moments = RunningMoments(args.frame_stack * vector_dim)
+        self.network = nn.Sequential(linear(args.frame_stack * vector_dim, self.outputs, 2**0.5), nn.ReLU())
+
+    def shrink(self, vectors: Tensor) -> Tensor:
+        return vectors
+
+    def forward(self, stacks: Tensor) -> Tensor:
+        inputs = (stacks - self.moments.mean) / self.moments.std * self.moments.varies()
+        return self.network(inputs.clamp(-10, 10).float())
+
+
+def convolution(inputs: int, outputs: int, kernel: int) -> nn.Conv2d:
+    layer: Any = nn.Conv2d(inputs, outputs, kernel, stride=2)
+    nn.init.orthogonal_(layer.weight, 2**0.5)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+def linear(inputs: int, outputs: int, gain: float) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    nn.init.orthogonal_(layer.weight, gain)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+class Gaussian(NamedTuple):
+    """Independent normal distributions, one for each part of an action."""
+
+    mean: Tensor  # (..., act_dim)
+    log_std: Tensor  # (act_dim,), or (..., act_dim) if it depends on the state
+
+    def sample(self) -> Tensor:
+        noise = torch.randn(self.mean.shape).to(self.mean.device)  # the CPU's generator is the one that is saved
+        return self.mean + self.log_std.exp() * noise
+
+    def mode(self) -> Tensor:
+        return self.mean
+
+    def log_prob(self, actions: Tensor) -> Tensor:
+        distance = ((actions - self.mean) * (-self.log_std).exp()).square().sum(-1)
+        return -0.5 * distance - (self.log_std + 0.5 * math.log(2 * math.pi)).sum(-1)
+
+    def entropy(self) -> Tensor:
+        """The mean over states."""
+        return (self.log_std + 0.5 * math.log(2 * math.pi * math.e)).sum(-1).mean()
+
+
+class GaussianActor(nn.Module):
+    """For Box actions. The network gives the mean. The noise is learned too, and is the same in every state."""
+
+    def __init__(self, hidden_dim: int, space: Any) -> None:
+        super().__init__()
+        self.space = space
+        self.network = linear(hidden_dim, space.low.size, gain=0.01)
+        self.log_std = nn.Parameter(torch.zeros(space.low.size))  # wide, so that a car tries releasing its brake
+        # An action with an infinite or huge bound is not scaled, and 0 stands for its allowed value nearest to 0.
+        low, high = space.low.astype(np.float64), space.high.astype(np.float64)
+        bounded = (low > -1e18) & (high < 1e18)
+        nearest = np.clip(0, low, high)
+        low, high = np.where(bounded, low, nearest - 1), np.where(bounded, high, nearest + 1)
+        self.centre = nn.Buffer(torch.tensor((high + low) / 2), persistent=False)  # these are the env's, so not saved
+        self.radius = nn.Buffer(torch.tensor((high - low) / 2), persistent=False)
+        self.low = nn.Buffer(torch.tensor(space.low), persistent=False)
+        self.high = nn.Buffer(torch.tensor(space.high), persistent=False)
+
+    def forward(self, features: Tensor) -> Gaussian:
+        return Gaussian(self.network(features), self.log_std)
+
+    def in_env_units(self, actions: Tensor) -> Tensor:
+        """Stretch [-1, 1] over the env's bounds, and clip. The update needs the action as sampled, not this one."""
+        scaled = self.centre + self.radius * actions.reshape(actions.shape[:-1] + self.space.shape)
+        return scaled.to(self.low.dtype).clamp(self.low, self.high)
+
+
+class Categorical(NamedTuple):
+    """A choice of one among several options."""
+
+    log_probs: Tensor  # (..., options)
+
+    def sample(self) -> Tensor:
+        """The Gumbel-max trick: add -log(exponential noise) to each log-probability, and take the largest."""
+        noise = torch.empty(self.log_probs.shape).exponential_()  # the CPU's generator is the one that is saved
+        return (self.log_probs - noise.log().to(self.log_probs.device)).argmax(-1)
+
+    def mode(self) -> Tensor:
+        return self.log_probs.argmax(-1)
+
+    def log_prob(self, actions: Tensor) -> Tensor:
+        return self.log_probs.take_along_dim(actions.unsqueeze(-1), -1).squeeze(-1)
+
+    def entropy(self) -> Tensor:
+        """The mean over states."""
+        return -(self.log_probs.exp() * self.log_probs).sum(-1).mean()
+
+
+class MultiCategorical(Categorical):
+    """Independent choices, whose log-probabilities and entropies add up. `log_probs` is (..., act_dim, options)."""
+
+    def log_prob(self, actions: Tensor) -> Tensor:
+        return super().log_prob(actions).sum(-1)
+
+    def entropy(self) -> Tensor:
+        return super().entropy() * self.log_probs.shape[-2]
+
+
+NEVER = -1e8  # a logit whose probability is exactly 0; with -inf, entropy and KL would be 0 * inf = NaN
+
+
+def choice_sizes(space: Any) -> list[int]:
+    """The number of options in each of the choices that make up a discrete action."""
+    if isinstance(space, gym.spaces.MultiBinary):
+        return [2] * math.prod(space.shape)
+    return [int(space.n)] if isinstance(space, gym.spaces.Discrete) else space.nvec.flatten().tolist()
+
+
+class CategoricalActor(nn.Module):
+    """For Discrete, MultiDiscrete and MultiBinary actions. The network gives one logit per option."""
+
+    def __init__(self, hidden_dim: int, space: Any) -> None:
+        super().__init__()
+        self.space, self.sizes = space, choice_sizes(space)
+        self.start = nn.Buffer(torch.tensor(getattr(space, "start", 0), dtype=torch.int64), persistent=False)
+        self.network = linear(hidden_dim, sum(self.sizes), gain=0.01)
+
+    def forward(self, features: Tensor) -> Categorical:
+        logits = self.network(features)
         if isinstance(self.space, gym.spaces.Discrete):
-            return array + space.start
-        share = (array.reshape(-1, *space.shape) + 1) / 2
-        return (space.low + share * (space.high - space.low)).clip(space.low, space.high).astype(space.dtype)
+            return Categorical(logits.log_softmax(-1))
+        widest, choices = max(self.sizes), logits.split(self.sizes, -1)
+        rows = [nn.functional.pad(row, (0, widest - row.shape[-1]), value=NEVER) for row in choices]
+        return MultiCategorical(torch.stack(rows, -2).log_softmax(-1))
 
-
-def stack(observation: np.ndarray) -> Tensor:
-    """A copy as (N, S, S, K * C). Convolutions are fastest with the channels last."""
-    return torch.from_numpy(np.stack(list(observation.swapaxes(0, 1)), 3)).flatten(3)
+    def in_env_units(self, actions: Tensor) -> Tensor:
+        """The policy counts options from 0, and a space may start anywhere."""
+        if not isinstance(self.space, gym.spaces.Discrete):
+            actions = actions.reshape(actions.shape[:-1] + self.space.shape)
+        return actions + self.start
 
 
 class RunningMoments(nn.Module):
@@ -329,171 +699,1009 @@ class RunningMoments(nn.Module):
     def __init__(self, *shape: int) -> None:
         super().__init__()
         self.count: Tensor = nn.Buffer(torch.tensor(0))
-        self.mean: Tensor = nn.Buffer(torch.zeros(shape))
-        self.std: Tensor = nn.Buffer(torch.full(shape, 10.0))
+        self.mean: Tensor = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
+        self.std: Tensor = nn.Buffer(torch.full(shape, 1e-30, dtype=torch.float64))  # so the first rollout is blind
 
-    def update(self, values: Tensor) -> None:
+    def update(self, values: np.ndarray) -> None:
         """Pooled variance = the weighted mean of the two variances + the variance between the two means."""
         self.count += len(values)
-        values = values.to(self.mean)
-        share, mean = len(values) / int(self.count), values.mean(0)
-        shift, variance = mean - self.mean, (values - mean).square().mean(0)
+        share = len(values) / int(self.count)
+        shift, variance = self.mean.new_tensor(values.mean(0)) - self.mean, self.mean.new_tensor(values.var(0))
         self.mean += share * shift
-        self.std.copy_(((1 - share) * self.std**2 + share * variance + share * (1 - share) * shift**2).sqrt() + 1e-30)
+        pooled = (1 - share) * self.std**2 + share * variance + share * (1 - share) * shift**2
+        # A constant must not be divided by 0. The floor is relative to the mean, so that units do not matter.
+        self.std = pooled.sqrt().maximum(1e-10 * self.mean.abs() + 1e-30)
+
+    def varies(self) -> Tensor:
+        """False for an input that has stayed at that floor. It says nothing, and its rounding must not be magnified."""
+        return self.std > 2e-10 * self.mean.abs() + 2e-30
 
 
-# ===================================================== Environment ====================================================
-class Frames(gym.ObservationWrapper):
-    """Any image, with its channels first, last or absent, as (S, S, C) in uint8."""
+# ==================================================== Environment =====================================================
+
+
+def make_env(args: Args, **keywords: Any) -> gym.Env:
+    """The env that trains and is evaluated. Add your own wrappers here."""
+    wrappers = [load_function("--wrappers", name) for name in args.wrappers]  # first, since they may register the env
+    env = open_env(args, **keywords)
+    if args.sticky_actions and emulator(env):
+        emulator(env).setFloat("repeat_action_probability", 0.25)
+        env.get_wrapper_attr("load_game")()  # which is when the emulator reads its settings
+    for wrapper in wrappers:
+        env = wrapper(env)
+    env.set_wrapper_attr("strict_observations", args.check_env)  # for wrappers that flatten, as memory_traces does
+    if shows_every_frame(env):
+        env = RandomStart(env, args.noop_max)
+    if args.fallback_limit and not time_limit(env):
+        env = gym.wrappers.TimeLimit(env, args.fallback_limit)
+    return env
+
+
+def open_env(args: Args, **keywords: Any) -> gym.Env:
+    """The env as it is registered. A mistake in the command gets a message, and a bug in the env its traceback."""
+    # MuJoCo would repeat, for every copy, that Gymnasium's own model file uses the deprecated `settotalmass`.
+    mujoco.set_mju_user_warning(lambda text: "settotalmass" in text or print("MuJoCo:", text, file=sys.stderr))
+    advice = "An env from a module is named module:Id"
+    try:
+        importlib.import_module("ale_py")  # which registers the Atari games
+    except ImportError:
+        advice += '. An Atari game needs the extra: pip install ".[atari]"'
+    try:
+        return gym.make(args.env_id, **env_keywords(args) | keywords)
+    except (gym.error.Error, ImportError, TypeError) as error:
+        if isinstance(error, TypeError) and "unexpected keyword" not in str(error):
+            raise
+        raise UsageError(f"cannot make {args.env_id}: {error}\n{advice}") from None
+
+
+def time_limit(env: gym.Env) -> int | None:
+    return env.spec.max_episode_steps if env.spec else None
+
+
+def emulator(env: gym.Env) -> Any:
+    """The console that an Atari game runs on, or None for any other env."""
+    return getattr(env.unwrapped, "ale", None)
+
+
+def shows_every_frame(env: gym.Env) -> bool:
+    """True for an Atari game in which a step is one frame. It is tried, since a wrapper may do the skipping."""
+    if emulator(env) is None:
+        return False
+    env.reset()
+    start = emulator(env).getFrameNumber()
+    for steps in range(1, 21):  # the number of frames may be random
+        _, _, terminated, truncated, _ = env.step(idle_action(env))
+        if terminated or truncated or emulator(env).getFrameNumber() != start + steps:
+            break
+    return emulator(env).getFrameNumber() == start + steps
+
+
+def idle_action(env: gym.Env) -> Any:
+    return np.zeros(env.action_space.shape or (), env.action_space.dtype)[()]
+
+
+class RandomStart(gym.Wrapper):
+    """A game with no sticky actions or random skips would always play alike, and the agent could learn it by heart."""
+
+    def __init__(self, env: gym.Env, noop_max: int) -> None:
+        super().__init__(env)
+        self.noop_max = noop_max
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
+        observation, info = self.env.reset(seed=seed, options=options)
+        fire = sys.modules["ale_py"].Action.FIRE
+        if fire in emulator(self).getMinimalActionSet():
+            emulator(self).act(fire)
+        for _ in range(self.np_random.integers(max(1, self.noop_max))):
+            observation, _, terminated, truncated, info = self.env.step(idle_action(self))
+            if terminated or truncated:
+                return self.env.reset(options=options)
+        return observation, info
+
+
+def make_envs(args: Args) -> gym.vector.VectorEnv:
+    """`num_envs` copies. In both modes, the step after an episode's last one resets that copy."""
+    with make_env(args) as env:  # the emulator makes a screen grey much faster, which is right if no wrapper sees it
+        layers = set(re.findall(r"<(\w+)<", str(env))) - {"RandomStart", "TimeLimit", "OrderEnforcing"}
+        is_bare = layers <= {"PassiveEnvChecker", "AtariEnv"} and env.spec and "game" in env.spec.kwargs
+    keywords = {"obs_type": "grayscale"} if is_bare and not args.color else {}
+    copies = [lambda: PartsEnv(make_env(args, **keywords), args)] * args.num_envs
+    if args.vectorization == "async":
+        return AsyncEnvs([partial(as_worker, make, os.getpid()) for make in copies], copy=False, daemon=False)
+    return gym.vector.SyncVectorEnv(copies, copy=False)  # `push` copies what it keeps
+
+
+class PartsEnv(gym.Wrapper):
+    """The env as training sees it: observations in parts, actions repeated, and of the info only what is used."""
 
     def __init__(self, env: gym.Env, args: Args) -> None:
         super().__init__(env)
-        space: Any = env.observation_space
-        self.size, self.channel_axis = args.image_size, 0 if len(space.shape) == 3 and space.shape[-1] > 4 else 2
-        self.low, self.high = map(float, [space.low.min(), space.high.max()] if space.is_bounded() else [0, 1])
-        self.mode = "RGB" if args.color is not False and np.atleast_3d(space.low).shape[self.channel_axis] > 1 else "L"
-        self.observation_space = gym.spaces.Box(0, 255, (self.size, self.size, len(self.mode)), np.uint8)
+        self.args, self.reader, self.ale = args, Reader(env, args), emulator(env)
+        self.observation_space = self.reader.parts_space()
 
-    def observation(self, observation: Any) -> np.ndarray:
-        pixels = np.moveaxis(np.atleast_3d(observation), self.channel_axis, 2)
-        check_finite(observation=pixels)
-        levels = ((pixels.astype(np.float32) - self.low) * (255 / (self.high - self.low))).round()
-        self.image = Image.fromarray(levels.clip(0, 255).astype(np.uint8).squeeze())
-        return np.atleast_3d(np.array(self.image.convert(self.mode).resize((self.size,) * 2, Image.Resampling.BOX)))
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
+        if seed is not None:  # for envs that draw from the global generators instead of from `self.np_random`
+            random.seed(seed)
+            np.random.seed(seed)
+        observation, info = self.env.reset(seed=seed, options=options)
+        return self.reader.read(observation), logged(info, self.args)
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
+        total, previous, lives = 0.0, None, self.ale and self.ale.lives()
+        for left in reversed(range(self.reader.skip)):
+            observation, reward, terminated, truncated, info = self.env.step(copy.copy(action))
+            total += np.asarray(reward).item()
+            if terminated or truncated:
+                break
+            if left == 1:
+                previous = self.reader.read(observation)
+        parts = self.reader.pooled(self.reader.read(observation, terminated), previous)
+        info = logged(info, self.args)
+        if self.ale:
+            info["life_lost"] = self.ale.lives() < lives
+        return parts, total, bool(terminated), bool(truncated), info
 
 
-def make_envs(args: Args, count: int, **atari: Any) -> Any:
-    """`count` copies side by side. In both kinds, the step after an episode's last one resets that copy."""
-    sys.path.append(str(Path.cwd()))
+LUMA = np.array([0.2989, 0.587, 0.114], np.float32)  # the shares of red, green and blue in grey
+
+
+class ImageLayout:
+    """How a Box is read as (H, W, C). Its picture is the largest pair of neighbouring axes. All others are channels."""
+
+    def __init__(self, space: gym.spaces.Box, grey: bool = False) -> None:
+        pairs = list(itertools.pairwise(space.shape))
+        sides = max(pairs, key=lambda pair: (min(pair), pair[0] == pair[1]))
+        self.space, self.axis = space, pairs.index(sides)
+        others = space.shape[: self.axis] + space.shape[self.axis + 2 :]
+        self.to_grey = grey and others[-1:] == (3,)
+        self.shape = (*sides, math.prod(others[:-1] if self.to_grey else others))
+        # Bounds are never used as a scale. Only 256 levels are worth rounding to, so a mask of 0 and 1 becomes float.
+        is_photo = space.dtype == np.uint8 and space.high.max() == 255
+        self.dtype = np.dtype(np.uint8) if is_photo else np.promote_types(space.low.dtype, np.float32)
+
+    def read(self, observation: Any) -> np.ndarray:
+        """A copy, since an env may draw its next image into the same array."""
+        pixels = np.asarray(observation)
+        if pixels.shape != self.space.shape:
+            raise RunError(f"the env gave an image of shape {pixels.shape}, which does not fit {self.space}")
+        if pixels.dtype != np.uint8 and not np.isfinite(pixels).all():
+            raise RunError("NaN or infinite observation. If the camera means 'no reading', replace it in a wrapper")
+        if pixels.dtype != np.uint8 and self.dtype == np.uint8 and (pixels != pixels.astype(np.uint8)).any():
+            raise RunError(f"the env gave a {pixels.dtype} image that {self.space} cannot hold: declare its true type")
+        pixels = np.moveaxis(pixels, (self.axis, self.axis + 1), (0, 1))
+        if self.to_grey:
+            pixels = np.dot(pixels.reshape(-1, 3), LUMA)
+            pixels = pixels.round() if self.dtype == np.uint8 else pixels
+        return pixels.reshape(self.shape).astype(self.dtype, "C")
+
+
+class Reader:
+    """Splits an observation into its parts, and knows how many of the env's steps make one of the agent's."""
+
+    def __init__(self, env: gym.Env, args: Args) -> None:
+        self.strict, spaces = args.check_env, dict(leaves(env.observation_space))
+        grey = emulator(env) is not None if args.color is None else not args.color
+        self.images = {path: ImageLayout(box, grey) for path, box in spaces.items() if is_image(box, alone=not path)}
+        self.vectors = {path: space for path, space in spaces.items() if path not in self.images}
+        self.vector_dim = sum(gym.spaces.flatdim(space) for space in self.vectors.values())
+        self.flickers = isinstance(env, RandomStart) or isinstance(getattr(env, "env", None), RandomStart)
+        self.skip = args.frame_skip or (4 if self.flickers else 1)
+
+    def parts_space(self) -> gym.spaces.Tuple:
+        boxes = [gym.spaces.Box(0, 1, image.shape, image.dtype) for image in self.images.values()]  # bounds are unused
+        if self.vector_dim:
+            boxes.append(gym.spaces.Box(0, 1, (self.vector_dim,), np.float64))
+        return gym.spaces.Tuple(boxes)
+
+    def read(self, observation: Any, terminated: bool = False) -> list[np.ndarray]:
+        parts = [image.read(part_at(observation, path)) for path, image in self.images.items()]
+        if self.vector_dim:
+            strict = self.strict and not terminated  # nothing reads a terminal observation
+            flat = [flatten(space, part_at(observation, path), strict) for path, space in self.vectors.items()]
+            parts.append(np.concatenate(flat))
+            if not np.isfinite(parts[-1]).all():
+                raise RunError(f"NaN or infinite observation beside the images: {parts[-1]}")
+        return parts
+
+    def pooled(self, parts: list[np.ndarray], previous: list[np.ndarray] | None) -> list[np.ndarray]:
+        """Atari draws some things only on every other frame, so a pixel takes the larger of its last two values."""
+        if self.flickers and self.skip > 1 and previous is not None:
+            for index in range(len(self.images)):
+                parts[index] = np.maximum(parts[index], previous[index])
+        return parts
+
+
+def leaves(space: gym.Space, path: tuple = ()) -> Iterator[tuple[tuple, Any]]:
+    """Every space inside Dicts and Tuples, with the keys that lead to it."""
+    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+        for key, part in space.items() if isinstance(space, gym.spaces.Dict) else enumerate(space):
+            yield from leaves(part, (*path, key))
+    else:
+        yield path, space
+
+
+def part_at(observation: Any, path: tuple) -> Any:
     try:
-        keywords = {**json.loads(args.env_kwargs)}
-        env_id = f"ale_py:{args.env_id}" if args.env_id.startswith("ALE/") else args.env_id
-        env: Any = gym.make(env_id, **({} if "ale_py:" in env_id else keywords))
-        env.close()
-        if hasattr(env.unwrapped, "ale"):  # ALE's own vector env skips, shrinks and stacks the frames in C++
-            keywords |= {"img_height": args.image_size, "img_width": args.image_size, "grayscale": not args.color}
-            keywords |= {"repeat_action_probability": 0.25 * args.sticky_actions, "reward_clipping": False}
-            keywords |= {"num_threads": min(count, torch.get_num_threads())}
-            return sys.modules["ale_py"].AtariVectorEnv(env.spec.kwargs["game"], count, **keywords | atari)
-    except (gym.error.Error, ImportError, TypeError, ValueError) as error:
-        advice = '. Install the extra: pip install ".[atari]"' if "ale_py" in str(error) else ""
-        raise UsageError(f"cannot make {args.env_id} with --env-kwargs {args.env_kwargs}: {error}{advice}") from None
-    seen, actions, shape = env.observation_space, env.action_space, sorted(env.observation_space.shape or ())
-    image = len(shape) == 2 or (len(shape) == 3 and shape[0] in (1, 3, 4))
-    bounded = isinstance(actions, gym.spaces.Box) and actions.is_bounded()
-    if not (isinstance(seen, gym.spaces.Box) and image and (bounded or isinstance(actions, gym.spaces.Discrete))):
-        needs = "This script needs an image, and Discrete or bounded Box actions: use ppo_continuous.py"
-        raise UsageError(f"{args.env_id} observes {seen} and takes {actions}. {needs}")
-    if args.sticky_actions:
-        raise UsageError("--sticky-actions is for Atari games only")
-    keywords.setdefault("max_episode_steps", env.spec.max_episode_steps or 27_000)  # the length of an Atari game
-    copies = [lambda: gym.wrappers.FrameStackObservation(Frames(gym.make(env_id, **keywords), args), 4)] * count
-    return gym.vector.SyncVectorEnv(copies)
+        for key in path:
+            observation = observation[key]
+    except (TypeError, LookupError):
+        raise RunError(f"the env observed {observation!r:.200}, which lacks the {key!r} of its space") from None
+    return observation
 
 
-def check_finite(**values: Any) -> None:
-    for name, value in values.items():
-        if not np.isfinite(value).all():
-            raise RunError(f"NaN or infinite {name}")
+def is_image(space: gym.Space, alone: bool) -> bool:
+    """Beside other parts, a matrix with a side under 5, such as a pose, is taken for numbers."""
+    if not isinstance(space, gym.spaces.Box) or len(space.shape) < 2:
+        return False
+    return alone or min(ImageLayout(space).shape[:2]) >= 5
 
 
-@torch.no_grad()
-def evaluate(agent: Agent, args: Args, folder: Path) -> dict[str, float]:
-    """One whole episode in each of `eval_episodes` envs, from seeds that training never uses."""
-    torch.manual_seed(args.seed)
-    seed, count, frames = int(torch.randint(2**30, 3 * 2**29, ())), args.eval_episodes, list[Image.Image]()
-    with closing(make_envs(args, count)) as envs:
-        observation, returns, playing = envs.reset(seed=seed)[0], np.zeros(count), np.ones(count, bool)
-        twin = args.capture_video and hasattr(envs, "ale") and make_envs(args, 1, **SCREEN)
-        if twin:  # ALE's vector env cannot render, so one with the full screen plays along
-            twin.reset(seed=seed)
-        while playing.any():
-            actions = agent.to_env(agent(agent.normalize(stack(observation)))[0].sample())
-            observation, reward, terminated, truncated, _ = envs.step(actions)
-            if args.capture_video and playing[0] and len(frames) < 1000:
-                frames.append(Image.fromarray(twin.step(actions[:1])[0][0, -1]) if twin else envs.get_attr("image")[0])
-            returns += reward * playing
-            playing &= ~(terminated | truncated)
-    check_finite(reward=returns)
-    if frames:
-        frames[0].save(folder / "video.gif", save_all=True, append_images=frames[1:], duration=50, loop=0)
-    print(f"Evaluation: mean return {returns.mean():.2f} ± {returns.std():.2f} over {count} episodes")
-    return {"eval_return_mean": returns.mean(), "eval_return_std": returns.std()}
+def flatten(space: gym.Space, observation: Any, strict: bool) -> np.ndarray:
+    """`gym.spaces.flatten`, except that a Box's values are not cast to its type, which could round them away."""
+    try:
+        if isinstance(space, gym.spaces.Box):
+            return np.asarray(observation, np.float64).reshape(space.low.size)
+        if isinstance(space, gym.spaces.Dict):
+            return np.concatenate([flatten(part, observation[key], strict) for key, part in space.items()])
+        if isinstance(space, gym.spaces.Tuple):
+            return np.concatenate([flatten(*pair, strict) for pair in zip(space, observation, strict=True)])
+        if strict and isinstance(space, gym.spaces.Text | gym.spaces.OneOf):
+            raise RunError(f"{space} would be read as magnitudes: make it Discrete in a wrapper")
+        if strict and np.reshape(observation, space.shape or ()).astype(space.dtype) not in space:
+            raise RunError(f"the env observed {observation}, outside {space}: widen that space")
+        return np.asarray(gym.spaces.flatten(space, observation), np.float64)
+    except (ValueError, TypeError, LookupError):
+        raise RunError(f"the env observed {observation!r:.200}, which does not fit its space, {space}") from None
 
 
-# ======================================================= The run ======================================================
-def train(args: Args, typed: Collection[str] = ()) -> dict[str, float]:
-    """Train, resume or evaluate. A setting replaces the saved one if it is not the default, or is among `typed`."""
-    folder = Path(args.resume or args.evaluate or args.run_dir or f"runs/{SCRIPT}__{time.time_ns()}").expanduser()
-    saved: dict[str, Any] = {"global_step": 0, "train_seconds": 0.0, "wandb_id": None, "logged": 0, "states": []}
-    if args.resume or args.evaluate:
-        try:
-            saved = torch.load(folder / "checkpoint.pt", "cpu", weights_only=True)
-            given = {key: value for key, value in asdict(args).items() if value != getattr(Args, key) or key in typed}
-            args = Args(**saved["settings"] | {"resume": None, "cuda": False, "capture_video": False} | given)
-        except Exception as error:
-            raise UsageError(f"cannot open {folder} as a run of {SCRIPT}.py: {error!r}") from None
-    elif any(folder.glob("*")):
-        raise UsageError(f"--run-dir {folder} is not empty: --resume it, or choose another folder")
-    torch.manual_seed(args.seed + saved["global_step"])
-    with closing(make_envs(args, args.num_envs)) as envs:
-        agent = Agent(envs, args)
-        for part, state in zip([agent, *(optimizers := make_optimizers(agent, args))], saved["states"], strict=False):
-            part.load_state_dict(state)
-        print(f"Run folder: {folder}")
-        if args.evaluate:
-            return evaluate(agent, args, folder)
-        saved["settings"], run = asdict(args), None
-        if args.track:
-            import wandb
+def logged(info: dict, args: Args) -> dict[str, float]:
+    """NaN stands for a key that is left out."""
+    return {key: np.asarray(info.get(key), np.float64).item() for key in args.log_info}
 
-            run = wandb.init(None, "single-file-rl", id=saved["wandb_id"], resume="allow", reinit="create_new")
-            run.config.update(asdict(args), allow_val_change=True)
-            run.define_metric("*", step_metric="global_step")
-            saved["wandb_id"] = run.id
-        record(learn(envs, agent, optimizers, args, saved["global_step"]), [agent, *optimizers], saved, folder, run)
-    summary = evaluate(agent, args, folder) | {key: saved[key] for key in ("global_step", "train_seconds")}
-    (folder / "summary.json").write_text(json.dumps(summary, indent=2))
-    if run:
-        video = {"video": wandb.Video(str(folder / "video.gif"), format="gif")} if args.capture_video else {}
-        run.log({"global_step": saved["global_step"], "eval/episodic_return": summary["eval_return_mean"]} | video)
-        run.finish()
+
+def make_seeds(use: str, count: int, *entropy: int) -> list[int]:
+    """Each use has its own range. They are hashed, so that runs with neighbouring seeds share no env stream."""
+    low, size = {"training": (0, 2**30), "scoring": (2**30, 2**29), "choosing": (3 * 2**29, 2**29)}[use]
+    return (low + np.random.SeedSequence(entropy, spawn_key=[low]).generate_state(count) % size).tolist()
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed the global generators. Afterwards, the caller has them back as they were."""
+    with ExitStack() as restore, torch.random.fork_rng(devices=[]):
+        restore.callback(random.setstate, random.getstate())
+        restore.callback(np.random.set_state, np.random.get_state())
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+class AsyncEnvs(gym.vector.AsyncVectorEnv):
+    def close_extras(self, *_: Any, **__: Any) -> None:
+        """Gymnasium's own waits for every worker's answer, and so for ever if one has died."""
+        for pipe in filter(None, self.parent_pipes):
+            with suppress(OSError):
+                pipe.send(("close", None))
+        deadline, self.closed = time.monotonic() + 10, True
+        for worker in self.processes:
+            worker.join(max(0, deadline - time.monotonic()))
+            worker.kill()
+        statuses = [worker.exitcode for worker in self.processes if worker.exitcode]
+        if statuses and isinstance(sys.exception(), EOFError | ConnectionError):
+            raise RunError(f"an env's worker process died, with status {statuses[0]}")
+
+
+def as_worker(make: Callable[[], gym.Env], trainer: int) -> gym.Env:
+    """A worker leaves a signal to the whole job for the trainer to answer. A process that its env starts does end."""
+    worker = os.getpid()
+    if worker != trainer:
+        vars(sys.modules[RunError.__module__])["RunError"] = RunError  # under spawn, it could not be pickled otherwise
+        for number in signal.SIGINT, signal.SIGTERM:
+            signal.signal(number, lambda *_: os.getpid() == worker or os._exit(1))
+    return make()
+
+
+# ===================================================== Evaluation =====================================================
+
+MAX_EPISODE_STEPS = 200_000  # an episode with no time limit that lasts this long is taken for endless
+ENDLESS = "If it never ends, set a time limit, such as --fallback-limit 1000, which --resume takes too"
+MAX_VIDEO_FRAMES = 1000
+
+
+def play(agent: Agent, env: gym.Env, seed: int, args: Args, each_step: Callable = lambda _: None) -> dict[str, float]:
+    """One episode. Nothing is learned, Dropout and its like are off, and training's random numbers are left alone."""
+    total, length, terminated, truncated, was_training = 0.0, 0, False, False, agent.training
+    with seeded(seed):
+        agent.eval()
+        agent.reset()
+        observation, info = env.reset(seed=seed)
+        while not (terminated or truncated):
+            if length == MAX_EPISODE_STEPS and not time_limit(env):
+                raise RunError(f"an evaluation episode has not ended in {length:,} steps. {ENDLESS}")
+            observation, reward, terminated, truncated, info = env.step(agent.act(observation, args.eval_deterministic))
+            total, length = total + np.asarray(reward).item(), length + 1
+            each_step(observation)
+    agent.train(was_training)
+    check_finite(length, evaluation_reward=total)
+    return {"episodic_return": total} | logged(info, args)
+
+
+def evaluate(agent: Agent, args: Args, use: str = "scoring") -> list[dict[str, float]]:
+    """The return and --log-info values of `eval_episodes` episodes, from starts that training never saw."""
+    with seeded(args.seed), closing(make_env(args)) as env:
+        return [play(agent, env, seed, args) for seed in make_seeds(use, args.eval_episodes, args.seed)]
+
+
+def describe_episode(total: float, length: float, info: dict, args: Args, n: int) -> dict[str, float]:
+    """A training episode of env n, from the vector env's info at its last step."""
+    given = {
+        key: info[key][n] for key in args.log_info if key in info and (f"_{key}" not in info or info[f"_{key}"][n])
+    }
+    return logged(given, args) | {"episodic_return": total, "episodic_length": length}
+
+
+def means(episodes: list[dict[str, float]], amounts: set[str]) -> dict[str, float]:
+    """A flag that an episode leaves out is false. Any other number's mean is over the episodes that have it.
+
+    A key counts as a flag until it is seen to be neither 0 nor 1, when it is added to `amounts`.
+    """
+    found = {}
+    for key in episodes[0] if episodes else ():
+        values = [episode[key] for episode in episodes if math.isfinite(episode[key])]
+        if set(values) - {0, 1}:
+            amounts.add(key)
+        if values or key not in amounts:
+            found[key] = math.fsum(values) / len(values if key in amounts else episodes)
+    return found
+
+
+class Summary(dict[str, float]):
+    """What `train` returns: the entries of summary.json, and the run's folder as `run_dir`."""
+
+    run_dir: Path
+
+
+def score(agent: Agent, args: Args, folder: Path, amounts: set[str]) -> Summary:
+    """Evaluate, and add the settings and every episode's return to the folder's evaluations.jsonl."""
+    episodes = evaluate(agent, args)
+    returns = [episode["episodic_return"] for episode in episodes]
+    summary = Summary({f"eval_{key.removeprefix('episodic_')}_mean": x for key, x in means(episodes, amounts).items()})
+    summary["eval_return_std"], summary.run_dir = float(np.std(returns)), folder
+    with suppress(OSError), open(folder / "evaluations.jsonl", "a") as file:  # the folder may be read-only
+        print(json.dumps({"settings": plain_settings(args), **summary, "returns": returns}), file=file)
+    for key in args.log_info:
+        if all(math.isnan(episode[key]) for episode in episodes):
+            print(f"--log-info: no evaluation episode ended with {key!r} in its info", file=sys.stderr)
     return summary
 
 
-def record(iterations: Iterator[tuple], parts: list, saved: dict[str, Any], folder: Path, run: Any) -> None:
-    """Log each iteration, and replace the checkpoint every so often."""
-    started, saved_at = time.monotonic() - saved["train_seconds"], -math.inf
-    bar = tqdm(initial=saved["global_step"], total=int(saved["settings"]["total_timesteps"]), disable=None)
-    for step, rollout, metrics in iterations:
-        saved |= {"global_step": step, "train_seconds": time.monotonic() - started}
-        row = {"global_step": step, "charts/SPS": step / saved["train_seconds"]} | metrics
-        if rollout.episodes:
-            row["charts/episodic_return"], row["charts/episodic_length"] = np.mean(rollout.episodes, 0).tolist()
-            bar.set_postfix_str(f"return {row['charts/episodic_return']:.1f}", refresh=False)
-        folder.mkdir(parents=True, exist_ok=True)
-        with open(folder / "metrics.jsonl", "ab") as file:
-            file.truncate(saved["logged"])  # a stopped run may have logged past its checkpoint
-            saved["logged"] += file.write(f"{json.dumps(row)}\n".encode())
-        if saved["train_seconds"] - saved_at > CHECKPOINT_SECONDS or step >= bar.total:
-            torch.save(saved | {"states": [part.state_dict() for part in parts]}, folder / "checkpoint.tmp")
-            (folder / "checkpoint.tmp").replace(folder / "checkpoint.pt")
-            (folder / "config.json").write_text(json.dumps(saved["settings"] | {"script": SCRIPT}, indent=2))
-            (folder / "summary.json").unlink(missing_ok=True)
-            saved_at = saved["train_seconds"]
-        bar.update(min(step, bar.total) - bar.n)
-        if run:
-            run.log(row)
-    bar.close()
+def show(agent: Agent, args: Args, summary: Summary) -> None:
+    """The score, --capture-video and --render. The agent and its score are safe by now, so a failure only warns."""
+    for key in args.log_info:
+        if f"eval_{key}_mean" in summary:
+            print(f"Evaluation: mean {key} {digits(summary[f'eval_{key}_mean'])}")
+    mean, spread = digits(summary["eval_return_mean"]), digits(summary["eval_return_std"])
+    print(f"Evaluation: mean return {mean} ± {spread} over {args.eval_episodes} episodes", flush=True)
+    (seed,) = make_seeds("scoring", 1, args.seed)
+    try:
+        if args.capture_video:
+            save_video(agent, args, seed, summary.run_dir / "video.gif")
+        if args.render:
+            with make_env(args, render_mode="human") as env:
+                play(agent, env, seed, args)
+    except Exception as error:
+        print(f"Could not render: {error!r}. With no screen, MuJoCo needs MUJOCO_GL=egl or osmesa", file=sys.stderr)
+
+
+def digits(number: float) -> str:
+    """At least one decimal and three significant digits, and no exponent."""
+    decimals = 2 - math.floor(math.log10(abs(number))) if number else 1
+    return f"{number:.{max(1, decimals)}f}"
+
+
+def save_video(agent: Agent, args: Args, seed: int, path: Path) -> None:
+    """Film the env's own `render`, or if it has none, its first camera."""
+    with make_env(args) as env:
+        can_ask = "rgb_array" in env.metadata.get("render_modes", ()) and env.render_mode != "rgb_array"
+    with make_env(args, **{"render_mode": "rgb_array"} if can_ask else {}) as env:
+        fps = 60 if agent.reader.flickers else env.metadata.get("render_fps") or 20  # ALE's 30 is not its true rate
+        frames: list[Image.Image] = []
+        steps, stride = itertools.count(), math.ceil(fps / 25)
+
+        def film(observation: Any) -> None:
+            if next(steps) % stride == 0 and len(frames) < MAX_VIDEO_FRAMES:
+                view = env.render() if env.render_mode == "rgb_array" else visible(agent.reader.read(observation)[0])
+                frames.append(Image.fromarray(np.array(view)))
+
+        play(agent, env, seed, args, film)
+    frames[0].save(path, save_all=True, append_images=frames[1:], duration=1000 * stride / fps, loop=0)
+    print(f"Video: {path}", file=sys.stderr)
+
+
+def visible(image: np.ndarray) -> np.ndarray:
+    """(H, W, C) as a picture: RGB if it has three channels, or else all of them side by side in grey."""
+    if image.dtype != np.uint8:
+        axes = None if image.shape[2] == 3 else (0, 1)  # a depth channel has units of its own
+        image = image - image.min(axes)
+        image = (255 * image / (image.max(axes) + 1e-30)).round().astype(np.uint8)
+    return image if image.shape[2] == 3 else np.hstack(list(np.moveaxis(image, 2, 0)))
+
+
+def evaluate_saved(args: Args) -> Summary:
+    agent, folder = make_agent(args).eval(), folder_of(str(args.evaluate))
+    print(f"Run folder: {folder}")
+    summary = score(agent, args, folder, set())
+    show(agent, args, summary)
+    return summary
+
+
+# =================================================== The run folder ===================================================
+
+FORMAT_VERSION = 3
+CHECKPOINT_SECONDS = 5
+
+
+class Run(ExitStack):
+    """The run folder, the progress bar and wandb. However a run stops, it resumes from its last checkpoint."""
+
+    def __init__(self, args: Args, callback: Callable | None, **parts: Any) -> None:
+        super().__init__()
+        self.args, self.on_row, self.parts, self.agent = args, callback, parts, parts["agent"]
+        name = re.sub(r"[^\w.-]", "-", f"{args.env_id[:80]}__{args.exp_name[:30]}__{args.seed}")
+        new_folder = f"runs/{name}__{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
+        self.folder = folder_of(args.resume) if args.resume else Path(args.run_dir or new_folder).expanduser()
+        self.global_step, self.seconds, self.saved_at, self.best_return = 0, 0.0, -math.inf, -math.inf
+        self.ended_early, self.wandb_id = False, None
+        self.amounts: set[str] = set()
+        self.wandb: Any = None
+
+    def __enter__(self) -> "Run":
+        versions = {package: version(package) for package in ("torch", "gymnasium", "mujoco", "numpy")}
+        if "__file__" in globals():  # a report keeps the runs of an edited script apart from the original's
+            versions |= {"file": __file__, "checksum": f"{zlib.crc32(Path(__file__).read_bytes()):08x}"}
+        self.config = plain_settings(self.args) | {"script": SCRIPT, "versions": versions}
+        with ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            self.lock()
+            if self.args.resume:
+                self.restore()
+            elif any((self.folder / name).exists() for name in ("checkpoint.pt", "config.json", "metrics.jsonl")):
+                raise UsageError(f"--run-dir {self.folder} already holds a run: --resume it, or choose another folder")
+            if self.args.track:
+                self.start_wandb()
+            on_failure.pop_all()
+        print(f"Run folder: {self.folder}", flush=True)
+        self.push(self.say_how_to_resume)
+        bar = tqdm(initial=self.global_step, total=self.args.total_timesteps, unit="step", disable=None)
+        self.bar, self.started = self.enter_context(bar), time.monotonic() - self.seconds
+        return self
+
+    def lock(self) -> None:
+        """The system drops this lock when the process ends, however it ends."""
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self.enter_context(filelock.FileLock(self.folder / ".lock", timeout=0, fallback_to_soft=False))
+        except filelock.Timeout:
+            raise UsageError(f"{self.folder} is in use by another process: wait for it, or stop it") from None
+        except OSError as error:
+            if not (self.folder.is_dir() and os.access(self.folder, os.W_OK)):
+                raise UsageError(f"cannot use {self.folder} as the run folder: {error}") from None
+            print(f"{self.folder} cannot be locked ({error}), so start no second run in it", file=sys.stderr)
+
+    def restore(self) -> None:
+        saved = read_checkpoint(self.folder)
+        for name in self.parts.keys() & saved.keys():
+            self.parts[name].load_state_dict(saved[name])
+        torch.set_rng_state(saved["random_state"])  # the envs' seeds follow from the run's seed and step
+        self.global_step, self.seconds, self.wandb_id = saved["global_step"], saved["train_seconds"], saved["wandb_id"]
+        if self.args.eval_every and (self.folder / "best.pt").exists():  # scored anew, as the flags may have changed
+            best = make_agent(replace(self.args, evaluate=str(self.folder / "best.pt")))
+            self.best_return = means(evaluate(best, self.args, "choosing"), self.amounts)["episodic_return"]
+        kept = [row for row in self.read_rows() if row["global_step"] <= self.global_step]  # later ones will come again
+        with self.replacing("metrics.jsonl") as file:
+            file.writelines(f"{json.dumps(row)}\n".encode() for row in kept)
+        if not self.is_over():
+            (self.folder / "summary.json").unlink(missing_ok=True)
+
+    def read_rows(self) -> Iterator[dict[str, float]]:
+        path = self.folder / "metrics.jsonl"
+        for line in path.read_text("utf-8-sig").splitlines() if path.exists() else ():
+            with suppress(ValueError):  # a killed run may have left half a row
+                yield json.loads(line)
+
+    @contextmanager
+    def replacing(self, name: str) -> Iterator[Any]:
+        """Write, then rename, so that a crash or a full disk leaves the old file whole."""
+        with open(self.folder / f"{name}.tmp", "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        (self.folder / f"{name}.tmp").replace(self.folder / name)
+
+    def save(self, name: str = "checkpoint.pt") -> None:
+        if not all(tensor.isfinite().all() for tensor in self.agent.state_dict().values()):
+            raise RunError(f"NaN or infinite weight at step {self.global_step}")
+        state = {"format_version": FORMAT_VERSION, "script": SCRIPT, "settings": plain_settings(self.args)}
+        state |= {"global_step": self.global_step, "train_seconds": self.seconds, "best_return": self.best_return}
+        state |= {"wandb_id": self.wandb_id, "random_state": torch.get_rng_state()} | layout(self.agent)
+        state |= {key: part.state_dict() for key, part in self.parts.items()}
+        with self.replacing(name) as file:
+            torch.save(tree_map_only(Tensor, Tensor.cpu, state), file)
+        with self.replacing("config.json") as file:
+            file.write(json.dumps(self.config, indent=2).encode())
+        self.saved_at = self.seconds
+
+    def is_over(self) -> bool:
+        return self.ended_early or self.global_step >= self.args.total_timesteps
+
+    def record(self, steps: int, episodes: list[dict[str, float]], metrics: dict[str, Any]) -> None:
+        """Close an iteration: log it, and evaluate or save if it is time to."""
+        self.global_step += steps
+        self.seconds = time.monotonic() - self.started
+        row = {"global_step": self.global_step, "charts/SPS": self.global_step / self.seconds}
+        row["charts/learning_rate"] = self.parts["optimizer"].param_groups[0]["lr"]
+        row |= {f"charts/{key}": mean for key, mean in means(episodes, self.amounts).items()}
+        row = {name: value.item() if hasattr(value, "item") else value for name, value in (row | metrics).items()}
+        check_finite(self.global_step, **row)
+        if self.saved_at < 0:  # before the first row, so that a folder with anything in it can be resumed
+            self.save()
+
+        every = self.args.eval_every
+        evaluates = every and (self.is_over() or self.global_step // every > (self.global_step - steps) // every)
+        try:
+            row |= self.keep_if_best() if evaluates else {}
+        finally:  # an evaluation that fails or is stopped costs no training
+            with open(self.folder / "metrics.jsonl", "a") as file:
+                print(json.dumps(row), file=file)
+            if evaluates or self.seconds - self.saved_at > CHECKPOINT_SECONDS:
+                self.save()
+
+        self.tell_wandb("log", row)
+        if "charts/episodic_return" in row:
+            self.bar.set_description_str(f"return {digits(row['charts/episodic_return'])}", refresh=False)
+        if "charts/reward_per_step" in row:
+            self.bar.set_postfix_str(f"reward per step {digits(row['charts/reward_per_step'])}", refresh=False)
+        self.bar.update(min(self.global_step, self.bar.total) - self.bar.n)
+        self.ended_early = self.on_row is not None and self.on_row(row) in (False,)  # NumPy's False too, but not None
+
+    def keep_if_best(self) -> dict[str, float]:
+        """On episodes of their own: those of the final score would flatter an agent that was chosen on them."""
+        scores = means(evaluate(self.agent, self.args, "choosing"), self.amounts)
+        if scores["episodic_return"] >= self.best_return:
+            self.best_return = scores["episodic_return"]
+            self.save("best.pt")
+        self.started = time.monotonic() - self.seconds  # this was not training time
+        return {f"eval/{key}": mean for key, mean in scores.items()}
+
+    def finish(self) -> Summary:
+        self.save()
+        self.bar.close()
+        if self.ended_early and self.args.eval_every:
+            self.keep_if_best()
+        curve = self.draw_curve()
+        summary = score(self.agent, self.args, self.folder, self.amounts)
+        summary |= {"global_step": self.global_step, "train_seconds": self.seconds}
+        with self.replacing("summary.json") as file:
+            file.write(json.dumps(summary, indent=2).encode())
+        print(f"Learning curve: {curve}")
+        show(self.agent, self.args, summary)
+        row: dict[str, Any] = {"global_step": self.global_step, "eval/episodic_return": summary["eval_return_mean"]}
+        row |= {f"eval/{key}": summary.get(f"eval_{key}_mean") for key in self.args.log_info}
+        if self.wandb and (self.folder / "video.gif").exists():
+            row["video"] = sys.modules["wandb"].Video(str(self.folder / "video.gif"), format="gif")
+        self.tell_wandb("log", row)
+        return summary
+
+    def draw_curve(self) -> Path:
+        """The return in training. If episodes are too long to make a curve, the reward per step."""
+        import matplotlib.figure
+        import matplotlib.ticker
+
+        rows = list(self.read_rows())
+        has_returns = sum("charts/episodic_return" in row for row in rows) >= min(5, len(rows))
+        key, label = (
+            ("charts/episodic_return", "return") if has_returns else ("charts/reward_per_step", "reward per step")
+        )
+        rows = [row for row in rows if key in row]
+        with matplotlib.rc_context({"font.size": 20, "text.parse_math": False, "axes.grid": True}):
+            figure = matplotlib.figure.Figure((12.8, 7.2), dpi=125, layout="constrained")
+            axes = figure.subplots()
+            axes.plot([row["global_step"] for row in rows], [row[key] for row in rows], ".-", linewidth=3)
+            axes.set(title=f"{self.args.exp_name} on {self.args.env_id}", xlabel="steps", ylabel=f"{label} in training")
+            axes.xaxis.set_major_formatter(matplotlib.ticker.EngFormatter(sep=""))
+            figure.savefig(self.folder / "curve.png")
+        return self.folder / "curve.png"
+
+    def say_how_to_resume(self, _: Any, error: BaseException | None, __: Any) -> None:
+        """After Ctrl-C or SIGTERM. A stop is treated as a crash is, so there is nothing to save."""
+        if isinstance(error, KeyboardInterrupt | SystemExit) and (self.folder / "checkpoint.pt").exists():
+            command = f"train(Args(resume={str(self.folder)!r}))"  # in a notebook, where there is no file
+            if "__file__" in globals():
+                command = shlex.join([sys.executable, __file__, "--resume", str(self.folder)])
+            print(f"Learning curve: {self.draw_curve()}\nStopped. Continue from the last checkpoint with:\n{command}")
+
+    def start_wandb(self) -> None:
+        import wandb
+
+        project, entity, name = self.args.wandb_project_name, self.args.wandb_entity, self.folder.name
+        try:
+            self.wandb = wandb.init(entity, project, name=name, id=self.wandb_id, resume="allow", reinit="create_new")
+        except wandb.Error as error:
+            raise UsageError(f"--track: {error}\nWANDB_MODE=offline logs locally") from None
+        self.wandb_id = self.wandb.id
+        self.wandb.config.update(self.config, allow_val_change=True)
+        self.wandb.define_metric("*", step_metric="global_step")
+        self.push(self.finish_wandb)
+
+    def finish_wandb(self, _: Any, error: BaseException | None, __: Any) -> None:
+        status = getattr(error, "code", int(error is not None))
+        if status == 128 + signal.SIGTERM:
+            self.tell_wandb("mark_preempting")
+        self.tell_wandb("finish", status)
+
+    def tell_wandb(self, method: str, *arguments: Any) -> None:
+        """Everything is in the run folder too, so losing wandb only warns."""
+        try:
+            if self.wandb:
+                getattr(self.wandb, method)(*arguments)
+        except Exception as error:
+            self.wandb = None
+            print(f"Lost wandb ({error!r}). The run folder still gets everything", file=sys.stderr)
+            with suppress(Exception):
+                sys.modules["wandb"].teardown()  # or it would fail again at exit, with a traceback
+
+
+# ===================================================== Saved runs =====================================================
+
+
+def folder_of(source: str | Path) -> Path:
+    path = Path(source).expanduser()
+    return path.parent if path.is_file() else path
+
+
+def read_checkpoint(source: str | Path) -> dict[str, Any]:
+    """From a run folder or one of its .pt files, in today's format."""
+    path = Path(source).expanduser()
+    path = path / "checkpoint.pt" if path.is_dir() else path
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip():  # torch.load would not notice
+                raise zipfile.BadZipFile("a checksum is wrong")
+        checkpoint = torch.load(path, "cpu", weights_only=True)
+    except Exception as error:  # a damaged file fails in many ways
+        raise UsageError(f"{path} is missing, cut short or damaged: {error!r:.200}") from None
+    if checkpoint.get("format_version", 0) > FORMAT_VERSION:
+        raise UsageError(f"{path} has a newer format than this script reads")
+    return upgraded(checkpoint)
+
+
+def upgraded(saved: dict[str, Any]) -> dict[str, Any]:
+    """A run of release 0.1.0 in today's format. It keeps the env, the resizing and the stacks that it trained with."""
+    if "muon_rate" not in saved.get("settings", {}):
+        raise UsageError(f"that file was written by {saved.get('script', 'another script')}.py: open it with that one")
+    if "check_env" in saved["settings"]:
+        return saved
+    settings = upgraded_settings(saved["settings"])
+    if "states" not in saved:  # a config.json
+        return saved | {"settings": settings}
+    random_state = torch.Generator().manual_seed(settings["seed"] + saved["global_step"]).get_state()
+    states = upgraded_states(saved["states"], Args(**settings))
+    return saved | states | {"script": SCRIPT, "settings": settings, "random_state": random_state}
+
+
+def upgraded_settings(old: dict[str, Any]) -> dict[str, Any]:
+    """Any Atari id stood for its plain game in ALE's vector env, which also took --env-kwargs."""
+    settings, keywords = old | {"check_env": False, "max_memory_gb": 1024.0}, json.loads(old["env_kwargs"])
+    settings["balance_gradients"] = False
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    is_plain_game = old["env_id"].startswith(("ALE/", "ale_py:"))
+    with open_env(Args(env_id=old["env_id"], env_kwargs="{}" if is_plain_game else old["env_kwargs"])) as env:
+        if emulator(env) is None or env.spec is None:
+            return settings | {"fallback_limit": 27_000}
+        name = env.spec.kwargs["game"].title().replace("_", "")
+    settings |= {"frame_stack": keywords.pop("stack_num", 4), "frame_skip": keywords.pop("frameskip", 4)}
+    settings |= {"noop_max": keywords.pop("noop_max", 30), "stack_padding": "zero"}
+    ignored = "img_height", "img_width", "grayscale", "repeat_action_probability", "reward_clipping", "num_threads"
+    keywords = {key: value for key, value in keywords.items() if key not in ignored}
+    if f"{name}NoFrameskip-v4" in gym.registry:
+        return settings | {"env_id": f"{name}NoFrameskip-v4", "env_kwargs": json.dumps(keywords)}
+    keywords |= {"frameskip": 1, "repeat_action_probability": 0.25 * old["sticky_actions"]}
+    return settings | {"env_id": f"ALE/{name}-v5", "env_kwargs": json.dumps(keywords)}
+
+
+def upgraded_states(states: list[dict], args: Args) -> dict[str, Any]:
+    """The same function in today's network. What it never saw, a fourth channel or an edge, gets weights of 0."""
+    old, adam, muon = states
+    with make_env(args) as env, seeded(0):
+        agent, is_game = Agent(env, args), emulator(env) is not None
+    (image,), (encoder,) = agent.reader.images.values(), agent.trunk.encoders
+    depth, size = old["trunk.0.weight"].shape[1] // args.frame_stack, args.image_size
+    colours = torch.eye(image.shape[2], depth)  # the share of each of today's channels in each old one
+    if depth == 1 and image.shape[2] == 4:
+        colours[:3, 0] = torch.tensor(LUMA)
+    colours = torch.block_diag(*[colours] * args.frame_stack)
+
+    def widen_first(weight: Tensor) -> Tensor:
+        return torch.einsum("oiyx,ji->ojyx", weight, colours).contiguous()
+
+    def widen_joint(weight: Tensor) -> Tensor:
+        side, extra = 1 + (size - 18) // 8, int(encoder.margin > 0)
+        return nn.functional.pad(weight.unflatten(1, (-1, side, side)), (0, extra, 0, extra)).flatten(1)
+
+    new = agent.state_dict() | {name: old[name] for name in old if name.startswith(("critic", "return_moments"))}
+    layers = {f"trunk.{index}": f"trunk.encoders.0.network.{index}" for index in (0, 2, 4)}
+    layers |= {"trunk.7": "trunk.joint.0", "trunk.8": "trunk.joint.1", "actor": "actor.network"}
+    new |= {f"{layers[layer]}.{kind}": old[f"{layer}.{kind}"] for layer in layers for kind in ("weight", "bias")}
+    new["trunk.encoders.0.network.0.weight"] = widen_first(old["trunk.0.weight"])
+    new["trunk.joint.0.weight"] = widen_joint(old["trunk.7.weight"])
+    muon["state"][0]["momentum"] = widen_first(muon["state"][0]["momentum"])
+    muon["state"][3]["momentum"] = widen_joint(muon["state"][3]["momentum"])
+    order = list(range(1, 11))  # Adam's first parameter was log_std, which even discrete actions had
+    if isinstance(agent.actor, GaussianActor):
+        new["actor.log_std"] = old["log_std"]
+        order.insert(6, 0)
+    adam["state"] = {index: adam["state"][before] for index, before in enumerate(order)}
+    adam["param_groups"][0]["params"] = list(range(len(order)))
+
+    # Images were stretched from their bounds to 256 levels, and all channels had one spread.
+    low, high = (float(image.space.low.min()), float(image.space.high.max())) if image.space.is_bounded() else (0, 1)
+    level, spread = (high - low) / 255, (old["observation_moments.std"].square().mean() + 1).sqrt()
+    encoder.moments.count.copy_(old["observation_moments.count"])
+    encoder.moments.mean.copy_(low + level * (old["observation_moments.mean"] @ colours.T.sign()).double())
+    encoder.moments.std.fill_(level * float(spread))
+    for weights in () if is_game else (encoder.rows, encoder.columns):  # Pillow resized them
+        identity = Image.fromarray(np.eye(weights.shape[1], dtype=np.float32))
+        weights.copy_(torch.tensor(np.array(identity.resize((identity.width, size), Image.Resampling.BOX))))
+    return {"agent": new, "optimizer": adam, "muon": muon}
+
+
+def plain_settings(args: Args) -> dict[str, Any]:
+    """The settings as JSON values, even if a program gave paths, NumPy numbers or functions."""
+
+    def plain(value: Any) -> Any:
+        if callable(value):
+            return f"{value.__module__}:{getattr(value, '__name__', type(value).__name__)}"
+        return value.tolist() if hasattr(value, "tolist") else str(value)
+
+    return json.loads(json.dumps({each.name: getattr(args, each.name) for each in fields(args)}, default=plain))
+
+
+def load_args(source: str | Path) -> Args:
+    """The settings of a run's folder, config.json or .pt file, ready to train the same run again in a new folder."""
+    if str(source).endswith(".json"):
+        config = json.loads(Path(source).expanduser().read_bytes())
+        saved = upgraded({"script": config.pop("script"), "versions": config.pop("versions", None), "settings": config})
+    else:
+        saved = read_checkpoint(source)
+    settings, defaults = saved["settings"] | {"run_dir": None, "cuda": False}, vars(Args())
+    if saved["script"] != SCRIPT or settings.keys() - defaults.keys():
+        raise UsageError(f"{source} was written by {saved['script']}.py or an edited copy: open it with that file")
+    del settings["resume"]  # the rest then count as named
+    for name, value in settings.items():
+        if isinstance(defaults[name], tuple | Path):  # JSON has neither
+            settings[name] = type(defaults[name])(value)
+    return Args(**settings)
+
+
+def layout(agent: Agent) -> dict[str, Any]:
+    """What the weights' shapes do not show: the sizes of the choices, and the order of an observation's parts."""
+
+    def names(space: gym.Space) -> list[str]:
+        parts: Any = enumerate(space) if isinstance(space, gym.spaces.Tuple) else getattr(space, "items", tuple)()
+        return [f"{key}/{name}".rstrip("/") for key, part in parts for name in names(part) or [""]]
+
+    return {"choices": getattr(agent.actor, "sizes", None), "keys": names(agent.observation_space)}
+
+
+def load_weights(agent: Agent, saved: dict[str, Any]) -> None:
+    """Take over a saved agent."""
+    for name, ours in layout(agent).items():
+        if saved.get(name, ours) != ours:
+            raise UsageError(f"the saved agent has the {name} {saved[name]}, and this env has {ours}")
+    try:
+        agent.load_state_dict(saved["agent"])
+    except RuntimeError as error:
+        raise UsageError(f"the saved agent does not fit this env's spaces, or this file's networks. {error}") from None
+
+
+def make_agent(args: Args) -> Agent:
+    """A new agent, or the saved one that --evaluate, --resume or --init-from names."""
+    with make_env(args) as env:
+        check_env(env, args)
+        first = None if args.evaluate else try_env(env, args)
+        agent = Agent(env, args)
+    if source := args.evaluate or args.resume or args.init_from:
+        load_weights(agent, read_checkpoint(source))
+    if first is not None and args.init_from and not args.resume and agent.reader.vector_dim:
+        moments, vector = agent.trunk.encoders[-1].moments, torch.tensor(first[-1]).tile(args.frame_stack)
+        moved = ~moments.varies() & (moments.mean != vector)  # a constant's new value must not pass for variation
+        moments.mean[moved], moments.std[moved] = vector[moved], 1e-30
+    return agent.to("cuda" if args.cuda else "cpu")
+
+
+def load_agent(source: str | Path, **settings: Any) -> Agent:
+    """The trained agent of a run folder or .pt file. Call `agent.reset()` as an episode starts, then `agent.act`."""
+    with seeded(0):
+        return make_agent(settled(Args(evaluate=str(source), **settings))).eval()
+
+
+# ============================================ Checks and the command line =============================================
+
+
+class UsageError(ValueError):
+    """The command cannot work as given. Raised before anything is written; exit status 2."""
+
+
+class RunError(RuntimeError):
+    """The run cannot go on. Its last checkpoint stands; exit status 1."""
+
+
+def check_finite(step: int, /, **values: Any) -> None:
+    for name, value in values.items():
+        if not np.isfinite(value).all():
+            raise RunError(f"NaN or infinite {name} at step {step}")
+
+
+def check_env(env: gym.Env, args: Args) -> None:
+    space = env.action_space
+    is_box = isinstance(space, gym.spaces.Box) and np.issubdtype(space.low.dtype, np.floating)
+    if not (is_box or isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete | gym.spaces.MultiBinary)):
+        raise UsageError(f"cannot take the actions {space} as they are: try --wrappers mixed_actions:Flat")
+    if not any(is_image(part, alone=not path) for path, part in leaves(env.observation_space)):
+        raise UsageError(f"{args.env_id} observes {env.observation_space}, which has no image: use ppo_continuous.py")
+    if args.sticky_actions and emulator(env) is None:
+        raise UsageError("--sticky-actions is for Atari games only")
+    if args.sticky_actions and env_keywords(args).get("repeat_action_probability", 0.25) != 0.25:
+        raise UsageError("--sticky-actions conflicts with the repeat_action_probability in --env-kwargs")
+    if args.check_env and (env.has_wrapper_attr("obs_rms") or env.has_wrapper_attr("return_rms")):
+        raise UsageError("drop NormalizeObservation and NormalizeReward: their statistics would be lost after training")
+
+
+def try_env(env: gym.Env, args: Args) -> list[np.ndarray]:
+    """Refuse an env that cannot be read, or whose rollouts would be too large. Returns a first observation's parts."""
+    try:
+        first = PartsEnv(env, args).reset(seed=0)[0]
+    except (RunError, NotImplementedError, ValueError) as error:
+        raise UsageError(f"cannot read this env as it is, but --wrappers can change it: {error}") from error
+    needed = gigabytes_needed(first, args)
+    if needed > args.max_memory_gb:
+        advice = "lower --num-envs, --num-steps or --image-size, or raise --max-memory-gb"
+        raise UsageError(f"this run needs about {needed:.3g} GB, and the limit is {args.max_memory_gb:g}: {advice}")
+    return first
+
+
+def gigabytes_needed(parts: list[np.ndarray], args: Args) -> float:
+    """The factors are bytes per number, over all its copies."""
+    total, pixels, steps = 0, args.image_size**2, (args.num_steps + 1) * args.num_envs
+    for part in parts:
+        stack = args.frame_stack * (pixels * part.shape[2] if part.ndim == 3 else part.size)
+        encoded = args.channels * (pixels // 32 if part.ndim == 3 else 8)
+        total += args.num_envs * part.size * (8 + 6 * part.itemsize)  # at full size, as it arrives
+        total += steps * (stack * (8 + 4 * part.itemsize) + 100 * encoded)  # the rollout, and the layers' outputs
+        total += 32 * 8 * args.channels * (encoded + 5 * args.channels)  # the weights
+    return total / 1e9
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def require(args: Args, valid: str, is_valid: Callable[[float], bool], names: str) -> None:
+    for name in names.split():
+        value = getattr(args, name)
+        if value is not None and not (abs(value) < math.inf and is_valid(value)):
+            raise UsageError(f"{flag(name)} is {value}, but must be a finite number {valid}")
+
+
+def check_args(args: Args) -> None:
+    require(args, "from 0 to 4,294,967,295", lambda x: 0 <= x < 2**32, "seed")
+    require(args, "from 0 to 1", lambda x: 0 <= x <= 1, "gamma gae_lambda")
+    require(args, "at least 24", lambda x: x >= 24, "image_size")
+    require(args, "at least 0", lambda x: x >= 0, "eval_every ent_coef vf_coef noop_max")
+    require(args, "above 0", lambda x: x > 0, "total_timesteps num_envs eval_episodes fallback_limit max_memory_gb")
+    require(args, "above 0", lambda x: x > 0, "update_epochs num_minibatches learning_rate muon_rate channels")
+    require(args, "above 0", lambda x: x > 0, "num_steps clip_coef max_grad_norm frame_stack frame_skip")
+    if "" in (args.run_dir, args.resume, args.evaluate, args.init_from):
+        raise UsageError("a path is empty. Is a shell variable unset?")
+    if args.cuda and not torch.cuda.is_available():
+        raise UsageError("--cuda was given, but torch finds no CUDA device")
+
+
+def load_function(setting: str, name: str | Callable) -> Callable:
+    try:
+        function = name if callable(name) else pkgutil.resolve_name(name)
+        if not callable(function) or function is partial:
+            raise ValueError("that is not a function. To open a run that had a lambda or a partial, give it again")
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UsageError(f"{setting} cannot load {name} as module:function or module:Class: {error}") from None
+    return function
+
+
+def env_keywords(args: Args) -> dict[str, Any]:
+    """--env-kwargs is JSON, or a Python dict, which can hold tuples."""
+    for parse in json.loads, ast.literal_eval:
+        with suppress(ValueError, TypeError, SyntaxError):
+            return {**parse(str(args.env_kwargs))}
+    raise UsageError(f'--env-kwargs must be a JSON object like {{"g": 9.8}}, or plain literals, not {args.env_kwargs}')
+
+
+def saved_defaults(args: Args) -> tuple[Args, set[str]]:
+    """The defaults that --resume, --evaluate or --init-from brings, and the names of those that must not change."""
+    free = {"cuda", "fallback_limit", "eval_episodes", "eval_deterministic", "log_info", "capture_video", "render"}
+    of_env = {"env_id", "env_kwargs", "wrappers", "sticky_actions", "noop_max", "frame_skip"}
+    if args.resume:
+        free |= {"resume", "run_dir", "total_timesteps", "eval_every", "max_memory_gb"}
+        return load_args(args.resume), vars(args).keys() - free - {"track", "wandb_project_name", "wandb_entity"}
+    if args.evaluate:
+        free |= {"evaluate", "run_dir", "check_env", "seed"} | of_env
+        return replace(load_args(args.evaluate), capture_video=False, render=False), vars(args).keys() - free
+    if args.init_from:
+        saved, fixed = load_args(args.init_from), {"image_size", "color", "frame_stack", "channels"}
+        return Args(**{name: getattr(saved, name) for name in fixed | of_env}), fixed
+    return Args(), set()
+
+
+def settled(args: Args) -> Args:
+    """Checked settings, in which those that a program left out come from the saved run, if there is one."""
+    if os.getcwd() not in sys.path:  # where a user's own modules are
+        sys.path.append(os.getcwd())
+    (defaults, fixed), usual, named = saved_defaults(args), vars(Args()), vars(args)["named"]
+    given = [each.name for each in fields(args) if each.name in named or vars(args)[each.name] != usual[each.name]]
+    args = replace(defaults, **{name: vars(args)[name] for name in given})
+    check_args(args)
+    args.total_timesteps = math.ceil(args.total_timesteps)  # a float only so that 1e6 parses
+    args.log_info, args.wrappers = ((x,) if isinstance(x, str) else x for x in (args.log_info, args.wrappers))
+    if isinstance(args.env_kwargs, dict):
+        with np.printoptions(legacy="1.25"):  # a NumPy number then prints as a plain one
+            text, literal = json.dumps(args.env_kwargs, default=str), repr(args.env_kwargs)
+        args.env_kwargs = text if repr(json.loads(text)) == literal else literal  # JSON has no tuples
+
+    ours, saved = (plain_settings(each) | {"env_kwargs": env_keywords(each)} for each in (args, defaults))
+    for name in sorted(fixed & ours.keys()):
+        if ours[name] != saved[name]:
+            raise UsageError(f"{flag(name)} {ours[name]} conflicts with the saved run, which has {saved[name]}")
+    if args.resume:
+        checkpoint = Path(args.run_dir or folder_of(args.resume)).expanduser().resolve() / "checkpoint.pt"
+        if Path(args.resume).expanduser().resolve() not in (checkpoint, checkpoint.parent):
+            raise UsageError("--resume goes on in the run's folder, from checkpoint.pt. For a new run, use --init-from")
+        taken = read_checkpoint(args.resume)["global_step"]
+        if args.total_timesteps < min(defaults.total_timesteps, taken):
+            raise UsageError(f"--total-timesteps {args.total_timesteps} conflicts with the run's {taken} steps so far")
+    return args
+
+
+def parse_args(argv: list[str]) -> Args:
+    """tyro, with a saved run's settings as the defaults. A switch may also take True or False, as sweeps give it."""
+    switches = {flag(name) for name, value in vars(Args()).items() if isinstance(value, bool)}
+    words: list[str] = []
+    for word in argv:
+        if words and words[-1].replace("_", "-") in switches and word.lower() in ("true", "false"):
+            word = f"{words.pop()}={word}"
+        name, _, value = word.replace("_", "-").partition("=")
+        if name in switches and value.lower() in ("true", "false"):
+            word = name if value.lower() == "true" else f"--no-{name[2:]}"
+        words.append(word)
+    args = tyro.cli(Args, args=words)
+    args = tyro.cli(Args, args=words, default=saved_defaults(args)[0])
+    vars(args)["named"] = set(vars(args))  # nothing is left to fill in
+    return args
 
 
 def main() -> None:
+    # SIGTERM leaves through the `with` blocks as Ctrl-C does, which close the envs and wandb.
+    previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     try:
-        train(tyro.cli(Args), typed={word[2:].partition("=")[0].replace("-", "_") for word in sys.argv[1:]})
-    except (UsageError, RunError, OSError) as error:
+        train(parse_args(sys.argv[1:]))
+    except (UsageError, RunError, gym.error.Error) as error:
         print(f"Error: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, UsageError) else 1)
+        sys.exit(1 if isinstance(error, RunError) else 2)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
-if __name__ == "__main__":
+if __name__ == "__main__" and "__file__" in globals():  # pasted into a notebook cell, it only defines things
     main()

@@ -1,0 +1,80 @@
+"""Run folders that earlier releases of ppo_pixels.py wrote open, act as they did, and resume.
+
+Each expected.json holds what the code that wrote the run gave along the `played` actions, from a reset with seed 5.
+"""
+
+import json
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from pixel_helpers import ROOT, checkpoint, rows
+
+import ppo_pixels as pixels
+
+RUNS = {
+    folder / name: expected
+    for folder in (ROOT / "tests/release_1fb647e/ppo_pixels", ROOT / "tests/format_3/ppo_pixels")
+    for name, expected in json.loads((folder / "expected.json").read_text()).items()
+}
+PONG = ROOT / "tests/release_1fb647e/ppo_pixels/pong"
+every_run = pytest.mark.parametrize("folder", RUNS, ids=lambda folder: folder.name)
+
+
+@every_run
+def test_it_acts_as_it_did(folder):
+    """The release rounded to whole levels after each of Pillow's two passes, and today's code rounds at most once."""
+    agent, env = pixels.load_agent(folder), pixels.make_env(replace(pixels.load_args(folder), noop_max=0))
+    observation, found = env.reset(seed=5)[0], {"actions": [], "outputs": [], "values": []}
+    for played in RUNS[folder]["played"]:
+        for _ in range(agent.reader.skip):
+            action = agent.act(observation)
+            observation = env.step(np.array(played, env.action_space.dtype)[()])[0]
+        with torch.inference_mode():
+            features = agent.features(agent.stacks)[0]
+            policy = agent.actor(features)
+            found["outputs"].append(policy.mean if isinstance(policy, pixels.Gaussian) else policy.log_probs.exp())
+            found["values"].append(agent.critic(features).item())
+        found["actions"].append(action)
+    for name, tolerance in ("outputs", 0.005), ("values", 0.005), ("actions", 0.05):
+        np.testing.assert_allclose(np.array(found[name]), RUNS[folder][name], atol=tolerance, rtol=0.01, err_msg=name)
+
+
+@every_run
+def test_it_resumes(folder):
+    shutil.copytree(folder, "run")
+    before, saved = rows(), pixels.read_checkpoint("run")
+    assert pixels.load_args("run/config.json") == pixels.load_args("run")
+    pixels.train(pixels.Args(resume="run", total_timesteps=saved["global_step"] + 1, eval_episodes=1))
+    assert rows()[:-1] == before
+    assert rows()[-1]["losses/approx_kl"] < 0.01
+    now = checkpoint()
+    assert now["settings"]["env_id"] == saved["settings"]["env_id"]
+    for index, state in now["optimizer"]["state"].items():
+        assert state["step"] == saved["optimizer"]["state"][index]["step"] * len(rows()) / len(before)
+    names = [
+        name for name, weight in pixels.load_agent("run").named_parameters() if weight.ndim < 2 or "trunk" not in name
+    ]
+    assert [state["exp_avg"].shape for state in now["optimizer"]["state"].values()] == [
+        now["agent"][x].shape for x in names
+    ]
+
+
+@pytest.mark.parametrize(
+    ("changes", "game", "sticky", "frames"),
+    [
+        ({}, "pong", 0, 4),
+        ({"sticky_actions": True}, "pong", 0.25, 4),
+        ({"env_id": "ALE/Tetris-v5", "env_kwargs": '{"frameskip": 2, "noop_max": 5, "img_width": 9}'}, "tetris", 0, 2),
+        ({"env_id": "image_envs:OwnBreakout-v0"}, "breakout", 0, 4),
+    ],
+)
+def test_an_atari_run_keeps_the_game_that_it_had(changes, game, sticky, frames, tmp_path):
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(json.loads((PONG / "config.json").read_text()) | changes))
+    args = pixels.load_args(config)
+    env = pixels.PartsEnv(pixels.make_env(args), args)
+    assert (env.spec.kwargs["game"], env.spec.kwargs.get("mode"), env.spec.max_episode_steps) == (game, None, None)
+    assert (env.ale.getFloat("repeat_action_probability"), env.reader.skip) == (sticky, frames)
