@@ -60,6 +60,7 @@ ablation defaults    ppo_continuous  shimmy:dm_control/pendulum-swingup-v0 --eva
 ablation in-step     ppo_continuous  shimmy:dm_control/pendulum-swingup-v0 --eval-episodes 5 --total-timesteps 250000 --no-stagger
 
 hybrid  hybrid-grpo  hybrid_grpo     Reacher-v5           $scarce --num-samples 8
+hybrid  norm-adv     hybrid_grpo     Reacher-v5           $scarce --num-samples 8 --norm-adv
 hybrid  plain-ppo    ppo_continuous  Reacher-v5           $scarce
 
 pong    pixels       ppo_pixels      ALE/Pong-v5

@@ -1353,7 +1353,7 @@ def load_args(source: str | Path) -> Args:
     """The settings of a run's folder, config.json or .pt file, ready to train the same run again in a new folder."""
     if str(source).endswith(".json"):
         config = json.loads(Path(source).expanduser().read_bytes())
-        saved = upgraded({"script": config.pop("script"), "versions": config.pop("versions"), "settings": config})
+        saved = upgraded({"script": config.pop("script"), "versions": config.pop("versions", 0), "settings": config})
     else:
         saved = read_checkpoint(source)
     settings, defaults = saved["settings"] | {"run_dir": None, "cuda": False}, vars(Args())
