@@ -88,8 +88,10 @@ class Args:
     """Muon's step size, for the trunk's weights; it falls in the same way"""
     gamma: float = 0.99
     """discount per step; nearer 1 looks further ahead"""
-    gae_lambda: float = 0.8
+    gae_lambda: float = 0.85
     """0 trusts the critic (less noise), 1 trusts the rewards that followed (less bias)"""
+    advantage_floor: float = 0.2
+    """advantages are divided by their spread, but by no less than this, so that the critic's small errors stay small"""
     num_envs: int = 16
     """envs played side by side"""
     num_steps: int = 32
@@ -314,7 +316,7 @@ def make_batch(agent: "Agent", rollout: Rollout, args: Args) -> Batch:
     stacks, actions = [part[:-1][real] for part in rollout.stacks], rollout.actions[real]
     values, advantages = values[:-1][real], advantages[real]
     returns = values + advantages
-    advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+    advantages = (advantages - advantages.mean()) / (max(advantages.std(), args.advantage_floor) + 1e-8)
     tensor = features.new_tensor  # float32, on the networks' device
     return Batch(stacks, actions, rollout.log_probs[real], tensor(advantages), tensor(values), tensor(returns))
 
@@ -1393,7 +1395,7 @@ def upgraded(saved: dict[str, Any]) -> dict[str, Any]:
 def upgraded_settings(old: dict[str, Any]) -> dict[str, Any]:
     """Any Atari id stood for its plain game in ALE's vector env, which also took --env-kwargs."""
     settings, keywords = old | {"check_env": False, "max_memory_gb": 1024.0}, json.loads(old["env_kwargs"])
-    settings["balance_gradients"] = False
+    settings |= {"balance_gradients": False, "advantage_floor": 0.0}
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     is_plain_game = old["env_id"].startswith(("ALE/", "ale_py:"))
@@ -1472,7 +1474,7 @@ def load_args(source: str | Path) -> Args:
     """The settings of a run's folder, config.json or .pt file, ready to train the same run again in a new folder."""
     if str(source).endswith(".json"):
         config = json.loads(Path(source).expanduser().read_bytes())
-        saved = upgraded({"script": config.pop("script"), "versions": config.pop("versions", None), "settings": config})
+        saved = upgraded({"script": config.pop("script"), "versions": config.pop("versions", 0), "settings": config})
     else:
         saved = read_checkpoint(source)
     settings, defaults = saved["settings"] | {"run_dir": None, "cuda": False}, vars(Args())
@@ -1599,7 +1601,7 @@ def check_args(args: Args) -> None:
     require(args, "from 0 to 4,294,967,295", lambda x: 0 <= x < 2**32, "seed")
     require(args, "from 0 to 1", lambda x: 0 <= x <= 1, "gamma gae_lambda")
     require(args, "at least 24", lambda x: x >= 24, "image_size")
-    require(args, "at least 0", lambda x: x >= 0, "eval_every ent_coef vf_coef noop_max")
+    require(args, "at least 0", lambda x: x >= 0, "eval_every ent_coef vf_coef advantage_floor noop_max")
     require(args, "above 0", lambda x: x > 0, "total_timesteps num_envs eval_episodes fallback_limit max_memory_gb")
     require(args, "above 0", lambda x: x > 0, "update_epochs num_minibatches learning_rate muon_rate channels")
     require(args, "above 0", lambda x: x > 0, "num_steps clip_coef max_grad_norm frame_stack frame_skip")

@@ -1,9 +1,10 @@
-"""Race a Pong run of ppo_pixels.py against Stable-Baselines3's PPO with RL Zoo's Atari settings.
+"""Race ppo_pixels.py on Pong against Stable-Baselines3's PPO with RL Zoo's Atari settings.
 
-    python ppo_pixels.py --run-dir runs/pong
-    python benchmarks/pixel_race.py runs/pong
+    OMP_NUM_THREADS=1 python benchmarks/pixel_race.py --side ours --seeds 11 12 13
+    OMP_NUM_THREADS=1 python benchmarks/pixel_race.py --side peer --seeds 4
 
-Give both commands the same cores. A side arrives when its last ten training games average the goal. Needs OpenCV.
+A side arrives when its last ten training games average the goal. Its time is the CPU time of this process, so a busy
+machine counts for less. The peer needs OpenCV.
 """
 
 import json
@@ -12,57 +13,60 @@ import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Literal
 
 import tyro
-from records import RETURN, read_json
-from stable_baselines3 import PPO
-from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.env_util import make_atari_env
-from stable_baselines3.common.vec_env import VecFrameStack
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import ppo_pixels
 
 GAMES = 10
 
 
 @dataclass
 class Args:
-    """Print both sides' seconds, steps and score as JSON."""
+    """Run one side, and record each seed's seconds, steps and score."""
 
-    run: tyro.conf.Positional[Path]
-    """our run's folder, which also gives the seed"""
+    side: Literal["ours", "peer"] = "ours"
+    """ppo_pixels.py with its defaults, or Stable-Baselines3"""
+    seeds: tuple[int, ...] = (11, 12, 13)
+    """one run for each"""
     goal: float = 18
     """the score to reach"""
-    patience: float = 10
-    """the peer is stopped at this many times our time"""
+    limit: float = 3750
+    """a run that has not arrived is stopped after this many seconds"""
+    out: Path = Path("runs/race")
+    """where our side's run folders go"""
+    results: Path = Path(__file__).parent / "results/pixel_race.json"
+    """the record, in which each seed of this side is added or replaced"""
 
 
-def arrival(rows: list[dict[str, float]], goal: float) -> dict[str, float] | None:
-    """A row holds the mean of the games that ended in one iteration, which is nearly always a single game."""
-    games = [row for row in rows if RETURN in row]
-    for end in range(GAMES, len(games) + 1):
-        score, last = statistics.fmean(row[RETURN] for row in games[end - GAMES : end]), games[end - 1]
-        if score >= goal:
-            return {"seconds": last["global_step"] / last["charts/SPS"], "steps": last["global_step"], "score": score}
-    return None
-
-
-class Referee(BaseCallback):
+class Referee:
     def __init__(self, goal: float, limit: float) -> None:
-        super().__init__()
-        self.goal, self.limit, self.started = goal, limit, time.monotonic()
+        self.goal, self.limit, self.started = goal, limit, time.process_time()
         self.games: list[float] = []
+        self.result: dict[str, Any] = {}
 
-    def _on_step(self) -> bool:
-        self.games += [float(info["episode"]["r"]) for info in self.locals["infos"] if "episode" in info]
-        self.seconds, self.score = time.monotonic() - self.started, statistics.fmean(self.games[-GAMES:] or [-21])
-        return self.seconds < self.limit and (len(self.games) < GAMES or self.score < self.goal)
+    def goes_on(self, steps: int, games: list[float]) -> bool:
+        self.games += games
+        seconds, score = time.process_time() - self.started, statistics.fmean(self.games[-GAMES:] or [-21])
+        arrived = len(self.games) >= GAMES and score >= self.goal
+        self.result = {"seconds": round(seconds, 1), "steps": steps, "score": round(score, 2), "arrived": arrived}
+        return not arrived and seconds < self.limit
+
+    def on_row(self, row: dict[str, float]) -> bool:
+        """A row holds the mean of the games that ended in one iteration, which is nearly always a single game."""
+        games = [row["charts/episodic_return"]] if "charts/episodic_return" in row else []
+        return self.goes_on(int(row["global_step"]), games)
 
 
-def main(args: Args) -> dict[str, dict[str, float]]:
-    ours = arrival(read_json(args.run / "metrics.jsonl", lines=True), args.goal)
-    if not ours:
-        sys.exit(f"Error: {args.run} never averaged {args.goal} over {GAMES} games")
-    seed = read_json(args.run / "config.json")["seed"]
-    # The `atari` entry in hyperparams/ppo.yml of RL Baselines3 Zoo, whose schedules span 10M steps.
+def run_peer(seed: int, referee: Referee) -> None:
+    """The `atari` entry in hyperparams/ppo.yml of RL Baselines3 Zoo, whose schedules span 10M steps."""
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.env_util import make_atari_env
+    from stable_baselines3.common.vec_env import VecFrameStack
+
     envs = VecFrameStack(make_atari_env("ale_py:PongNoFrameskip-v4", n_envs=8, seed=seed), 4)
     peer = PPO(
         "CnnPolicy",
@@ -76,10 +80,37 @@ def main(args: Args) -> dict[str, dict[str, float]]:
         seed=seed,
         device="cpu",
     )
-    peer.learn(10**7, callback=(referee := Referee(args.goal, args.patience * ours["seconds"])))
-    result = {"ours": ours, "peer": {"seconds": referee.seconds, "steps": peer.num_timesteps, "score": referee.score}}
-    print(json.dumps(result))
-    return result
+
+    def on_step(variables: dict[str, Any], _: Any) -> bool:
+        games = [float(info["episode"]["r"]) for info in variables["infos"] if "episode" in info]
+        return referee.goes_on(peer.num_timesteps, games)
+
+    peer.learn(10**7, callback=on_step)
+
+
+def table(results: dict[str, dict[str, dict[str, Any]]]) -> str:
+    lines = ["| Side | Seed | Seconds | Steps | Score |", "|---|--:|--:|--:|--:|"]
+    for side, name in ("ours", "`ppo_pixels.py`"), ("peer", "Stable-Baselines3"):
+        for seed, run in results.get(side, {}).items():
+            label = name if run["arrived"] else f"{name}, when stopped"
+            lines.append(f"| {label} | {seed} | {run['seconds']:,.0f} | {run['steps']:,} | {run['score']:.1f} |")
+    return "\n".join(lines)
+
+
+def main(args: Args) -> None:
+    results = json.loads(args.results.read_text()) if args.results.exists() else {}
+    for seed in args.seeds:
+        referee = Referee(args.goal, args.limit)
+        if args.side == "ours":
+            folder = str(args.out / f"seed-{seed}")
+            ppo_pixels.train(
+                ppo_pixels.Args(seed=seed, exp_name="pixels", run_dir=folder, eval_episodes=1), referee.on_row
+            )
+        else:
+            run_peer(seed, referee)
+        results.setdefault(args.side, {})[str(seed)] = referee.result | {"goal": args.goal, "clock": "CPU"}
+        args.results.write_text(json.dumps(results, indent=2) + "\n")
+    print(table(results))
 
 
 if __name__ == "__main__":

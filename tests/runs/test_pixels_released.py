@@ -49,8 +49,9 @@ def test_it_resumes(folder):
     assert pixels.load_args("run/config.json") == pixels.load_args("run")
     pixels.train(pixels.Args(resume="run", total_timesteps=saved["global_step"] + 1, eval_episodes=1))
     assert rows()[:-1] == before
-    assert rows()[-1]["losses/approx_kl"] < 0.01
     now = checkpoint()
+    for name, weight in pixels.load_agent("run").named_parameters():  # the learning rate has all but run out
+        np.testing.assert_allclose(weight.detach(), saved["agent"][name], atol=1e-3)
     assert now["settings"]["env_id"] == saved["settings"]["env_id"]
     for index, state in now["optimizer"]["state"].items():
         assert state["step"] == saved["optimizer"]["state"][index]["step"] * len(rows()) / len(before)

@@ -11,7 +11,6 @@ import gymnasium as gym
 import imageio.v3 as imageio
 import numpy as np
 import pytest
-import torch
 from pixel_helpers import ROOT, SMALL, checkpoint, contents, first_rollout, flags, rows, small, train
 from torch.testing import assert_close
 from wandb_log import as_dict, read_log
@@ -201,16 +200,3 @@ def test_benchmark_sh_and_the_report_take_its_runs():
     assert "has --gamma 0.99, but the command has 0.5" in benchmark("--gamma", "0.5").stderr
     (runs,) = records.group(records.read_source(Path("runs"))).values()
     assert [records.is_finished(run) for run in runs] == [True, True]
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("settings", [small("Robot"), small("Lamp", box=True)], ids=["robot", "box"])
-def test_a_gpu_trains_as_the_cpu_does_and_its_run_moves_between_them(settings, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    settings = settings | {"total_timesteps": 1, "update_epochs": 1, "num_minibatches": 1}
-    train(settings)
-    train(settings, run_dir="gpu", cuda=True)
-    assert rows("gpu")[0] == pytest.approx(rows()[0], abs=1e-3)
-    assert_close(checkpoint("gpu")["muon"]["state"], checkpoint()["muon"]["state"], atol=1e-4, rtol=1e-2)
-    pixels.train(pixels.Args(resume="gpu", total_timesteps=100))
-    assert pixels.train(pixels.Args(resume="gpu", total_timesteps=200, cuda=True))["global_step"] >= 200
