@@ -63,9 +63,10 @@ hybrid  hybrid-grpo  hybrid_grpo     Reacher-v5           $scarce --num-samples 
 hybrid  norm-adv     hybrid_grpo     Reacher-v5           $scarce --num-samples 8 --norm-adv
 hybrid  plain-ppo    ppo_continuous  Reacher-v5           $scarce
 
-pong    pixels       ppo_pixels      ALE/Pong-v5
-atari   sticky       ppo_pixels      ALE/Pong-v5          --total-timesteps 1500000 --sticky-actions
-atari   pixels       ppo_pixels      ALE/Breakout-v5      --total-timesteps 1500000
+pong    pixels       ppo_pixels      PongNoFrameskip-v4
+atari   pixels       ppo_pixels      BreakoutNoFrameskip-v4 --total-timesteps 1500000
+atari   pixels       ppo_pixels      SpaceInvadersNoFrameskip-v4 --total-timesteps 1000000
+atari   pixels       ppo_pixels      MsPacmanNoFrameskip-v4 --total-timesteps 1000000
 
 TABLE
     # GRPO's variants on a task that rewards long episodes, and on one with Box actions.
