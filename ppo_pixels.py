@@ -12,6 +12,8 @@ Paper: Schulman et al. 2017, arXiv 1707.06347. The maths is that of ppo_continuo
   - Images are shrunk, and the last few observations are stacked, which shows what moves.
   - Each pixel's running mean is subtracted, which removes the background. Each channel is divided by one spread.
   - The actor and the critic share a small convolutional trunk, whose weights Muon trains (Jordan et al. 2024).
+  - The critic's pull on that trunk is held to a multiple of the actor's (--balance-gradients), and advantages that are
+    only the critic's small errors are not magnified (--advantage-floor).
   - In an Atari game, a lost life ends the episode for the advantages. Logged returns are whole games.
 
 Shapes: T steps, N envs, B real steps in a batch (at most T * N), act_dim an action's flat size, which discrete actions
@@ -20,7 +22,8 @@ stack holds the last K of each part: (S, S, K * C) for an image, shrunk to S x S
 
 Read from `train` to the end of Update, which is the whole algorithm. Until Networks, know that `agent.push` adds an
 observation to the stacks, and that `agent.features` maps stacks to what `agent.actor` and `agent.critic` take.
-To change it, copy the file. Each run leaves a folder with its agent, curve.png, and metrics.jsonl for your own plots.
+To change it, copy the file, and name your runs with --exp-name. Each leaves a folder with its agent, curve.png, and
+metrics.jsonl for your own plots.
 """
 
 import ast
@@ -175,7 +178,7 @@ class Args:
 
 def train(args: Args, callback: Callable[[dict[str, float]], bool | None] | None = None) -> "Summary":
     """Train, resume or only evaluate an agent. `callback` gets each metrics row, and ends the run with False."""
-    args = settled(args)
+    args = settled(args)  # checked, and completed from any saved run
     with seeded(args.seed):
         if args.evaluate:
             return evaluate_saved(args)
@@ -365,7 +368,8 @@ def update(agent: "Agent", optimizers: list[torch.optim.Optimizer], rollout: Rol
     """Train the actor and the critic on one rollout. Of the metrics, the losses are the last minibatch's."""
     batch = make_batch(agent, rollout, args)
     parameters = list(agent.parameters())
-    if args.balance_gradients:  # an error that all states share, as when values climb past a time limit, needs no trunk
+    if args.balance_gradients:
+        # Past a time limit, values climb for a long time. An error that all states share must not reshape the trunk.
         agent.critic.bias.data += (batch.returns - batch.values).mean()
     for _ in range(args.update_epochs):
         log_ratios = []
@@ -788,6 +792,7 @@ class RandomStart(gym.Wrapper):
     def __init__(self, env: gym.Env, noop_max: int) -> None:
         super().__init__(env)
         self.noop_max = noop_max
+        self.shows_every_frame = True  # tells `Reader` to skip frames
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
         observation, info = self.env.reset(seed=seed, options=options)
@@ -886,7 +891,7 @@ class Reader:
         self.images = {path: ImageLayout(box, grey) for path, box in spaces.items() if is_image(box, alone=not path)}
         self.vectors = {path: space for path, space in spaces.items() if path not in self.images}
         self.vector_dim = sum(gym.spaces.flatdim(space) for space in self.vectors.values())
-        self.flickers = isinstance(env, RandomStart) or isinstance(getattr(env, "env", None), RandomStart)
+        self.flickers = env.has_wrapper_attr("shows_every_frame")
         self.skip = args.frame_skip or (4 if self.flickers else 1)
 
     def parts_space(self) -> gym.spaces.Tuple:
@@ -1403,7 +1408,7 @@ def upgraded_settings(old: dict[str, Any]) -> dict[str, Any]:
         if emulator(env) is None or env.spec is None:
             return settings | {"fallback_limit": 27_000}
         name = env.spec.kwargs["game"].title().replace("_", "")
-    settings |= {"frame_stack": keywords.pop("stack_num", 4), "frame_skip": keywords.pop("frameskip", 4)}
+    settings |= {"frame_stack": keywords.pop("stack_num", 4), "frame_skip": keywords.pop("frameskip", None)}
     settings |= {"noop_max": keywords.pop("noop_max", 30), "stack_padding": "zero"}
     ignored = "img_height", "img_width", "grayscale", "repeat_action_probability", "reward_clipping", "num_threads"
     keywords = {key: value for key, value in keywords.items() if key not in ignored}

@@ -3,6 +3,7 @@
 import json
 from contextlib import closing
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
@@ -18,7 +19,9 @@ def small(env, settings=(), **kwargs):
 
 
 def train(settings, **more):
-    return pixels.train(pixels.Args(**{"run_dir": "run"} | settings | more))
+    """With no curve, which takes longer to draw than a short run to train."""
+    with patch.object(pixels.Run, "draw_curve"):
+        return pixels.train(pixels.Args(**{"run_dir": "run"} | settings | more))
 
 
 def flags(settings):

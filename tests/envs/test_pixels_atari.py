@@ -83,6 +83,7 @@ def test_games_start_differently_and_with_no_black_frames():
     assert agent.trunk.encoders[0].moments.std.square().mean().sqrt() < 6  # black frames made it 32
 
 
+@pytest.mark.slow
 def test_a_life_ends_the_advantages_but_returns_are_whole_games():
     _, _, rollout = first_rollout(ONE | {"env_id": "BreakoutNoFrameskip-v4", "num_steps": 500, "channels": 1})
     end = rollout.real[:, 0].tolist().index(False)

@@ -52,7 +52,7 @@ def test_each_channel_has_its_own_units():
 
 
 @pytest.mark.parametrize(
-    "form", [form if form in ("depth", "rgbd") else pytest.param(form, marks=pytest.mark.slow) for form in FORMS]
+    "form", [form if form == "rgbd" else pytest.param(form, marks=pytest.mark.slow) for form in FORMS]
 )
 def test_every_kind_of_camera_is_learned(form):
     assert train(small("Patch", LEARNS, form=form))["eval_return_mean"] >= 9.5
@@ -72,14 +72,14 @@ def test_gymnasiums_own_stack_is_learned():
     )
 
 
-@pytest.mark.parametrize(
-    "tells", ["pose", *(pytest.param(x, marks=pytest.mark.slow) for x in ("front", "wrist", "gear"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("tells", ["front", "wrist", "pose", "gear"])
 def test_every_part_of_a_dict_is_learned_from(tells):
     assert train(small("Robot", LEARNS, tells=tells), frame_stack=1)["eval_return_mean"] >= 9.5
 
 
-@pytest.mark.parametrize("box", [pytest.param(False, marks=pytest.mark.slow), True])
+@pytest.mark.slow
+@pytest.mark.parametrize("box", [False, True])
 def test_a_task_that_needs_colour_is_learned(box):
     assert train(small("Lamp", LEARNS, box=box), total_timesteps=3000)["eval_return_mean"] >= 3.7
 

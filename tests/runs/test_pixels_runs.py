@@ -94,7 +94,7 @@ def test_a_no_flag_counts_on_a_saved_run(cli):
 def test_init_from_takes_the_agent_and_its_env_but_starts_at_step_0():
     train(small("Robot", {"frame_stack": 2}))
     settings = {"init_from": "run", "num_envs": 2, "num_steps": 4, "total_timesteps": 1, "eval_episodes": 1}
-    summary = train(settings, run_dir="next", learning_rate=1e-12, muon_rate=1e-12)
+    summary = train(settings, run_dir="next", learning_rate=1e-12, muon_rate=1e-12, balance_gradients=False)
     assert summary["global_step"] == 8
     assert_close(*(dict(pixels.load_agent(folder).named_parameters()) for folder in ("run", "next")))
 
