@@ -160,7 +160,7 @@ class Args:
 
 def train(args: Args, callback: Callable[[dict[str, float]], bool | None] | None = None) -> "Summary":
     """Train, resume or only evaluate a model. `callback` gets each metrics row, and ends the run with False."""
-    args = settled(args)
+    args = settled(args)  # checked, and completed from any saved run
     with joined_processes(args), closing(make_task(args)) as task:
         seed_global_generators(args.seed)  # so that every process starts with the same adapter
         policy = Policy(args)
