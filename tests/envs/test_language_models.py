@@ -104,7 +104,7 @@ def test_control_tokens_in_a_prompt_stay_text(name):
 
 def test_a_template_with_no_system_role_gets_it_in_the_first_message():
     save_with_template("gemma")
-    expected = "<start_of_turn>user\n{}Hello<end_of_turn>\n<start_of_turn>model\n"
+    expected = "<end><start_of_turn>user\n{}Hello<end_of_turn>\n<start_of_turn>model\n"  # <end> also begins a text
     assert prompt_text(language.Policy(small_args())) == expected.format("")
     policy = language.Policy(small_args(system_prompt="Be brief."))
     assert prompt_text(policy) == expected.format("Be brief.\n\n")
