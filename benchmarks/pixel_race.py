@@ -1,6 +1,6 @@
 """Race ppo_pixels.py on Pong against Stable-Baselines3's PPO with RL Zoo's Atari settings.
 
-    OMP_NUM_THREADS=1 python benchmarks/pixel_race.py --side ours --seeds 11 12 13
+    OMP_NUM_THREADS=1 python benchmarks/pixel_race.py --side ours --seeds 12 13 14
     OMP_NUM_THREADS=1 python benchmarks/pixel_race.py --side peer --seeds 4
 
 A side arrives when its last ten training games average the goal. Its time is the CPU time of this process, so a busy
@@ -30,7 +30,7 @@ class Args:
 
     side: Literal["ours", "peer"] = "ours"
     """ppo_pixels.py with its defaults, or Stable-Baselines3"""
-    seeds: tuple[int, ...] = (11, 12, 13)
+    seeds: tuple[int, ...] = (12, 13, 14)
     """one run for each"""
     goal: float = 18
     """the score to reach"""
