@@ -8,7 +8,10 @@ from itertools import pairwise
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, SCRIPTS, grpo, hybrid, ppo, trpo
+from helpers import ROOT, SCRIPTS, grpo, hybrid, name_of, ppo, trpo
+
+import grpo_language
+import ppo_pixels
 
 # A name that several scripts define must be identical in all of them, except that each group here has its own form.
 APART = {
@@ -20,6 +23,17 @@ APART = {
     "longest_rollout": [(grpo, ppo, trpo), (hybrid,)],
 }
 GROUPS = {name: groups for names, groups in APART.items() for name in names.split()}
+# Where the other two scripts have a name of PPO's, they have its text too, except for these.
+OWN = {
+    ppo_pixels: """SCRIPT Args train Rollout collect_rollouts Batch make_batch minibatches update Agent
+        Agent.__init__ Agent.device Agent.forward Agent.act GaussianActor GaussianActor.__init__ GaussianActor.forward
+        CategoricalActor CategoricalActor.__init__ CategoricalActor.forward RunningMoments RunningMoments.__init__
+        make_env open_env make_envs seeded play save_video upgraded load_weights
+        make_agent load_agent check_env try_env check_args saved_defaults""",
+    grpo_language: """SCRIPT Args train play update make_env evaluate score show CHECKPOINT_SECONDS Run Run.__init__
+        Run.__enter__ Run.restore Run.save Run.is_over Run.record Run.finish Run.draw_curve upgraded load_args
+        check_args saved_defaults settled""",
+}
 
 
 def definitions(script):
@@ -56,6 +70,13 @@ def test_shared_code_is_identical():
                 diff += difflib.unified_diff(*texts, f"{first.SCRIPT}.{name}", f"{other.SCRIPT}.{name}")
     if diff:
         pytest.fail("".join(diff))
+
+
+@pytest.mark.parametrize("other", OWN, ids=name_of)
+def test_the_other_two_scripts_share_what_they_can(other):
+    shared = {name: text for name, text in definitions(other).items() if name in DEFINED[ppo]}
+    assert {name for name, text in shared.items() if text != DEFINED[ppo][name]} == set(OWN[other].split())
+    assert {"Run.lock", "Run.replacing", "read_checkpoint", "parse_args", "main"} <= shared.keys()
 
 
 def test_every_script_has_all_of_the_shared_sections(script):

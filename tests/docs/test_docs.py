@@ -97,8 +97,8 @@ def test_the_readmes_figures_come_from_the_recorded_results():
     }
     assert re.findall(r"([\d.]+) times sooner", readme) == [f"{ratio:.1f}" for ratio in ratios.values()]
 
-    pong = [f"{run['eval_return_mean']:.1f}" for run in report.read_source(published.RESULTS / "pong.jsonl")]
-    assert f"{', '.join(pong[:-1])} and {pong[-1]} of 21" in readme
+    cameras = report.read_source(published.RESULTS / "other/cameras.jsonl")
+    assert f"{int(10 * min(run['eval_return_mean'] for run in cameras))}% of the best return or more" in readme
 
 
 def test_installed_commands(script):
