@@ -1421,7 +1421,9 @@ def upgraded_settings(old: dict[str, Any]) -> dict[str, Any]:
 def upgraded_states(states: list[dict], args: Args) -> dict[str, Any]:
     """The same function in today's network. What it never saw, a fourth channel or an edge, gets weights of 0."""
     old, adam, muon = states
-    with make_env(args) as env, seeded(0):
+    gone = "maxpool", "use_fire_reset", "episodic_life", "life_loss_info"  # such a run opens with other --env-kwargs
+    keywords = {key: value for key, value in env_keywords(args).items() if key not in gone}
+    with make_env(replace(args, env_kwargs=json.dumps(keywords))) as env, seeded(0):
         agent, is_game = Agent(env, args), emulator(env) is not None
     (image,), (encoder,) = agent.reader.images.values(), agent.trunk.encoders
     depth, size = old["trunk.0.weight"].shape[1] // args.frame_stack, args.image_size

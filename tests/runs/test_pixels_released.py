@@ -79,3 +79,12 @@ def test_an_atari_run_keeps_the_game_that_it_had(changes, game, sticky, frames, 
     env = pixels.PartsEnv(pixels.make_env(args), args)
     assert (env.spec.kwargs["game"], env.spec.kwargs.get("mode"), env.spec.max_episode_steps) == (game, None, None)
     assert (env.ale.getFloat("repeat_action_probability"), env.reader.skip) == (sticky, frames)
+
+
+def test_a_keyword_of_ales_vector_env_is_named_and_can_be_dropped():
+    saved = checkpoint(PONG)
+    saved["settings"]["env_kwargs"] = '{"maxpool": false}'
+    torch.save(saved, "old.pt")
+    with pytest.raises(pixels.UsageError, match="maxpool"):
+        pixels.load_agent("old.pt")
+    pixels.load_agent("old.pt", env_kwargs="{}")
