@@ -1,9 +1,11 @@
 import os
+import signal
 
 import pytest
 
 pytest.register_assert_rewrite("helpers")
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", SDL_VIDEODRIVER="dummy", SDL_AUDIODRIVER="dummy")
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a suite started in the background inherits an ignored Ctrl-C
 
 from helpers import SCRIPTS, name_of  # noqa: E402
 

@@ -3,7 +3,6 @@ import json
 import os
 import re
 import shlex
-import signal
 import subprocess
 import sys
 import time
@@ -182,9 +181,7 @@ def session_processes(leader):
 def background(*words, **kwargs):
     """Start a command in a session of its own, as a terminal would, and leave nothing of it running."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    # A test suite started in the background inherits an ignored Ctrl-C, which a shell script cannot undo.
-    terminal = {"start_new_session": True, "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
-    with subprocess.Popen(list(map(str, words)), **terminal | pipes | kwargs) as process:
+    with subprocess.Popen(list(map(str, words)), start_new_session=True, **pipes | kwargs) as process:
         try:
             yield process
         finally:

@@ -109,7 +109,7 @@ class Robot(Patch):
         return np.full((40, 60, 3), 20 * self.steps, np.uint8)
 
 
-class Counter(gym.Env):
+class Ticker(gym.Env):
     """Shows a level that rises by 1 at each step, and always draws into the same array."""
 
     observation_space, action_space = BYTES, Discrete(2)
@@ -147,7 +147,7 @@ def preprocessed(env):
     return gym.wrappers.AtariPreprocessing(env, noop_max=0)
 
 
-for env in Lamp, Patch, Robot, Counter:
+for env in Lamp, Patch, Robot, Ticker:
     gym.register(f"{env.__name__}-v0", env, disable_env_checker=True)
 gym.register("StackedPatch-v0", lambda: gym.wrappers.FrameStackObservation(Patch(), 4))
 gym.register(

@@ -161,6 +161,7 @@ def test_dropout_trains_and_is_off_in_evaluation(script):
     assert in_training == copy.evaluate(agent.eval(), args)
 
 
+@pytest.mark.slow
 def test_other_layers(script, monkeypatch):
     monkeypatch.setattr(script, "mlp", edited_mlp)
     assert train(script, total_timesteps=1500, eval_episodes=10)["eval_return_mean"] == pytest.approx(4, abs=0.5)

@@ -47,6 +47,7 @@ def test_a_reset_step_that_pays_stops_the_run():
         train(ppo, **native(fault="pays"))
 
 
+@pytest.mark.slow
 def test_the_docs_example_learns(monkeypatch):
     section = (ROOT / "docs/your-own-env.md").read_text().split("## A batched simulator")[1]
     Path("boats.py").write_text(blocks(section, "python")[0])

@@ -140,19 +140,19 @@ def test_a_small_matrix_beside_a_camera_is_numbers():
     ],
 )
 def test_a_stack_holds_its_own_episode_only(padding, levels):
-    _, _, rollout = first_rollout(small("Counter", {"frame_stack": 3, "stack_padding": padding}))
+    _, _, rollout = first_rollout(small("Ticker", {"frame_stack": 3, "stack_padding": padding}))
     assert rollout.stacks[0].dtype == torch.uint8
     assert rollout.stacks[0][:6, 0, 0, 0].tolist() == levels
 
 
 def test_a_repeated_action_earns_every_reward_and_stops_at_the_end():
-    _, _, rollout = first_rollout(small("Counter", {"frame_skip": 2}, length=5))
+    _, _, rollout = first_rollout(small("Ticker", {"frame_skip": 2}, length=5))
     assert rollout.rewards[:4, 0].tolist() == [2, 2, 1, 0]
     assert rollout.stacks[0][3, 0, 0, 0].tolist() == [10, 12, 14, 15]
 
 
 def test_an_episode_that_ends_by_itself_is_never_cut():
-    settings = small("Counter", {"frame_skip": 1000, "num_envs": 1, "num_steps": 30, "eval_episodes": 1}, length=28_000)
+    settings = small("Ticker", {"frame_skip": 1000, "num_envs": 1, "num_steps": 30, "eval_episodes": 1}, length=28_000)
     assert train(settings, total_timesteps=1)["eval_return_mean"] == 28_000
     assert pixels.train(pixels.Args(evaluate="run", fallback_limit=7))["eval_return_mean"] == 7
 

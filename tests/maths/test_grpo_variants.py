@@ -117,6 +117,7 @@ def test_under_episode_means_the_kl_is_averaged_within_each_episode_too():
     assert metrics["losses/reference_kl"] == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_the_penalty_holds_a_fine_tuned_agent_near_its_start_and_survives_a_resume():
     train(grpo, **brief(grpo), ent_coef=0.3, run_dir="first")  # a policy that never errs could not be turned round
     opposite = brief(grpo, init_from="first", wrappers=["odd_envs:negated"], total_timesteps=3000)

@@ -177,6 +177,7 @@ def test_a_rare_large_reward_is_preferred_to_a_sure_small_one(seed):
     assert hybrid.load_agent("run").act(0) == 1
 
 
+@pytest.mark.slow
 def test_a_users_scaling_function_is_used(cli):
     Path("my_scaling.py").write_text("def flip(reward):\n    return -min(reward, 5)\n")
     settings = tiny(hybrid, total_timesteps=600, eval_episodes=10)

@@ -46,6 +46,8 @@ def test_each_flag_changes_the_result(script):
     base = tiny(script, **({"cg_damping": 1e-3, "cg_stride": 16} if script is trpo else {}))  # so that it backtracks
     if script is grpo:  # episodes of several lengths, and Box actions
         base |= {"env_id": "InvertedPendulum-v5", "env_kwargs": "{}"}
+    if script is hybrid:  # rewards whose scale is not 1 already
+        base |= toy(script, bonus=2)
     train(script, **base)
     for field in fields(script.Args):
         if field.name not in RUN_FLAGS | {"max_zscore", "noise_steps"}:  # see test_grpo_variants and test_exploration

@@ -33,7 +33,7 @@ def test_a_users_task_is_learned_and_saved_for_transformers(cli):
     assert Path("run/curve.png").exists()
 
 
-@pytest.mark.parametrize("lora_rank", [0, 2])
+@pytest.mark.parametrize("lora_rank", [0, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_run_stopped_by_ctrl_c_resumes_as_if_unbroken(settings, lora_rank, cli):
     settings |= {"env_id": "text_envs:Fragile-v0", "task": "sort", "lora_rank": lora_rank}
     language.train(language.Args(**settings | {"run_dir": "unbroken"}))

@@ -21,6 +21,7 @@ import ppo_pixels as pixels
 LAMP = small("Lamp")
 
 
+@pytest.mark.slow
 def test_the_same_seed_gives_the_same_run_and_evaluations_do_not_disturb_it():
     settings = small("Robot", {"log_info": ("is_success",)})
     summary = train(settings)
@@ -91,6 +92,7 @@ def test_a_no_flag_counts_on_a_saved_run(cli):
     assert evaluations[0]["returns"] == evaluations[1]["returns"]
 
 
+@pytest.mark.slow
 def test_init_from_takes_the_agent_and_its_env_but_starts_at_step_0():
     train(small("Robot", {"frame_stack": 2}))
     settings = {"init_from": "run", "num_envs": 2, "num_steps": 4, "total_timesteps": 1, "eval_episodes": 1}

@@ -21,7 +21,7 @@ if multiprocessing.get_start_method(allow_none=True) is None:
 @pytest.mark.parametrize(
     ("settings", "status", "words"),
     [
-        pytest.param(misleading("Parent"), 0, "Evaluation: mean return", marks=pytest.mark.slow),
+        (misleading("Parent"), 0, "Evaluation: mean return"),
         (
             {"env_id": "odd_envs:Legal-v0", "env_kwargs": '{"fault": "empty"}', "action_mask": True},
             1,
@@ -29,6 +29,7 @@ if multiprocessing.get_start_method(allow_none=True) is None:
         ),
     ],
 )
+@pytest.mark.slow
 def test_async_under_spawn(settings, status, words):
     Path("sitecustomize.py").write_text(SPAWN)
     env = os.environ | {"PYTHONPATH": f"{Path.cwd()}:{ROOT / 'tests'}"}
