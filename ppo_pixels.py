@@ -1481,7 +1481,8 @@ def load_args(source: str | Path) -> Args:
     """The settings of a run's folder, config.json or .pt file, ready to train the same run again in a new folder."""
     if str(source).endswith(".json"):
         config = json.loads(Path(source).expanduser().read_bytes())
-        saved = upgraded({"script": config.pop("script"), "versions": config.pop("versions", 0), "settings": config})
+        config.pop("versions", None)  # not a setting
+        saved = upgraded({"script": config.pop("script"), "settings": config})
     else:
         saved = read_checkpoint(source)
     settings, defaults = saved["settings"] | {"run_dir": None, "cuda": False}, vars(Args())
@@ -1661,7 +1662,9 @@ def settled(args: Args) -> Args:
     args = replace(defaults, **{name: vars(args)[name] for name in given})
     check_args(args)
     args.total_timesteps = math.ceil(args.total_timesteps)  # a float only so that 1e6 parses
-    args.log_info, args.wrappers = ((x,) if isinstance(x, str) else x for x in (args.log_info, args.wrappers))
+    for name in "log_info", "wrappers":
+        if isinstance(vars(args)[name], str):  # a program may give a single one
+            vars(args)[name] = (vars(args)[name],)
     if isinstance(args.env_kwargs, dict):
         with np.printoptions(legacy="1.25"):  # a NumPy number then prints as a plain one
             text, literal = json.dumps(args.env_kwargs, default=str), repr(args.env_kwargs)
