@@ -5,10 +5,8 @@
 set -euo pipefail
 
 # Flags that several rows share.
-joints='--gamma 0.98 --gae-lambda 0.85 --learning-rate 5e-4 --noise-steps 1' # for bodies with many joints
 pool='--vectorization envpool' # the same tasks, stepped faster
-scarce='--total-timesteps 5000 --num-envs 2 --num-steps 16 --num-minibatches 1 --update-epochs 6' # few steps, tiny batches
-scarce+=' --hidden-dim 64 --gamma 0.9 --gae-lambda 0 --learning-rate 1e-2'
+scarce='--total-timesteps 5000 --num-envs 2 --num-steps 16 --hidden-dim 64 --gamma 0.9 --gae-lambda 0' # few steps
 
 # One row per experiment. Its runs go to OUT/NAME/TASK/seed-N, and each one's output to seed-N.log beside it.
 table() {
@@ -17,12 +15,13 @@ set     name         script          task                 flags
 quick   grpo         grpo_cartpole   CartPole-v1          --total-timesteps 100000
 quick   ppo          ppo_continuous  CartPole-v1          --total-timesteps 100000
 quick   trpo         trpo            CartPole-v1          --total-timesteps 100000
-quick   hybrid       hybrid_grpo     CartPole-v1          --total-timesteps 100000
+quick   hybrid       hybrid_grpo     CartPole-v1          --total-timesteps 50000
 quick   grpo         grpo_cartpole   Acrobot-v1           --total-timesteps 200000
+quick   ppo          ppo_continuous  Acrobot-v1           --total-timesteps 100000
 quick   grpo         grpo_cartpole   Pendulum-v1          --total-timesteps 100000
 quick   ppo          ppo_continuous  Pendulum-v1          --total-timesteps 100000
 quick   trpo         trpo            Pendulum-v1          --total-timesteps 100000
-quick   hybrid       hybrid_grpo     Pendulum-v1          --total-timesteps 100000
+quick   hybrid       hybrid_grpo     Pendulum-v1          --total-timesteps 50000
 quick   ppo          ppo_continuous  MountainCarContinuous-v0 --total-timesteps 200000
 quick   trpo         trpo            MountainCarContinuous-v0 --total-timesteps 200000
 quick   ppo          ppo_continuous  Taxi-v4              --total-timesteps 200000 --action-mask --eval-episodes 200
@@ -31,6 +30,10 @@ landers ppo          ppo_continuous  LunarLander-v3       --total-timesteps 5000
 landers trpo         trpo            LunarLander-v3       --total-timesteps 500000
 landers ppo          ppo_continuous  LunarLanderContinuous-v3 --total-timesteps 500000
 landers trpo         trpo            LunarLanderContinuous-v3 --total-timesteps 500000
+landers ppo          ppo_continuous  BipedalWalker-v3     --total-timesteps 500000 $pool
+
+early   ppo-200k     ppo_continuous  HalfCheetah-v5       --total-timesteps 200000 $pool
+early   ppo-200k     ppo_continuous  Hopper-v5            --total-timesteps 200000 $pool
 
 full    ppo          ppo_continuous  HalfCheetah-v5       $pool
 full    trpo         trpo            HalfCheetah-v5       $pool
@@ -38,7 +41,8 @@ full    ppo          ppo_continuous  Hopper-v5            $pool
 full    trpo         trpo            Hopper-v5            $pool
 full    ppo          ppo_continuous  Walker2d-v5          $pool
 full    trpo         trpo            Walker2d-v5          $pool
-full    ppo          ppo_continuous  Humanoid-v5          $pool $joints
+full    ppo          ppo_continuous  Ant-v5               $pool
+full    ppo          ppo_continuous  Humanoid-v5          $pool
 
 control ppo          ppo_continuous  shimmy:dm_control/ball_in_cup-catch-v0
 control ppo          ppo_continuous  shimmy:dm_control/cartpole-swingup-v0
@@ -47,17 +51,6 @@ control ppo          ppo_continuous  shimmy:dm_control/finger-spin-v0
 control ppo          ppo_continuous  shimmy:dm_control/pendulum-swingup-v0
 control ppo          ppo_continuous  shimmy:dm_control/reacher-hard-v0
 control ppo          ppo_continuous  shimmy:dm_control/walker-walk-v0
-
-ablation defaults    ppo_continuous  MountainCarContinuous-v0 --total-timesteps 50000
-ablation fresh-noise ppo_continuous  MountainCarContinuous-v0 --total-timesteps 50000 --noise-steps 1
-ablation defaults    ppo_continuous  shimmy:dm_control/ball_in_cup-catch-v0 --total-timesteps 150000 --eval-episodes 5
-ablation in-step     ppo_continuous  shimmy:dm_control/ball_in_cup-catch-v0 --total-timesteps 150000 --eval-episodes 5 --no-stagger
-ablation defaults    ppo_continuous  shimmy:dm_control/cartpole-swingup-v0 --total-timesteps 200000 --eval-episodes 5
-ablation in-step     ppo_continuous  shimmy:dm_control/cartpole-swingup-v0 --total-timesteps 200000 --eval-episodes 5 --no-stagger
-ablation defaults    ppo_continuous  shimmy:dm_control/cheetah-run-v0 --total-timesteps 200000 --eval-episodes 5
-ablation in-step     ppo_continuous  shimmy:dm_control/cheetah-run-v0 --total-timesteps 200000 --eval-episodes 5 --no-stagger
-ablation defaults    ppo_continuous  shimmy:dm_control/pendulum-swingup-v0 --eval-episodes 5 --total-timesteps 250000
-ablation in-step     ppo_continuous  shimmy:dm_control/pendulum-swingup-v0 --eval-episodes 5 --total-timesteps 250000 --no-stagger
 
 hybrid  hybrid-grpo  hybrid_grpo     Reacher-v5           $scarce --num-samples 8
 hybrid  norm-adv     hybrid_grpo     Reacher-v5           $scarce --num-samples 8 --norm-adv
@@ -81,12 +74,31 @@ episode-mean  --advantage zscore --loss-mean episode
 stepwise      --advantage stepwise
 rank          --advantage rank
 VARIANTS
+    # PPO with one part changed at a time.
+    while read -r part change; do
+        cat <<TABLE
+ablation $part       ppo_continuous  HalfCheetah-v5       $change $pool --eval-episodes 5 --total-timesteps 100000
+ablation $part       ppo_continuous  Hopper-v5            $change $pool --eval-episodes 5 --total-timesteps 100000
+ablation $part       ppo_continuous  LunarLanderContinuous-v3 $change $pool --total-timesteps 100000
+ablation $part       ppo_continuous  MountainCarContinuous-v0 $change $pool --eval-episodes 5 --total-timesteps 50000
+TABLE
+    done <<PARTS
+defaults
+adam          --soap-dim 0
+no-window     --window 1
+unsteered     --steer-kl 0
+free-noise    --no-hold-noise
+no-bound-loss --bound-coef 0
+in-step       --no-stagger
+lasting-noise --noise-steps 8
+recomputed    --recompute-adv --update-epochs 2 --num-minibatches 2
+PARTS
 }
 
 usage() {
     cat <<'USAGE'
 Usage: ./benchmark.sh [options] [-- flags for every run]        or: sbatch --array=0-N benchmark.sh [the same]
-  --set NAME       quick (default), landers, full, control, ablation, variants, hybrid, pong, atari, or all
+  --set NAME       quick (default), landers, early, full, control, ablation, variants, hybrid, pong, atari, or all
   --rows REGEX     only the rows whose NAME/TASK matches, such as 'ppo/(Hopper|Walker)'
 Or, for an experiment of your own:
   --script FILE    such as ppo_continuous.py, or your edited copy
@@ -100,8 +112,8 @@ With either:
   --track          log to wandb, grouped by row and tagged with the commit
   --dry-run        print each run's array index and command, and run nothing
 Finished runs are skipped and interrupted ones resumed, unless their settings differ from the command's.
-Set PYTHON to choose the interpreter. The full and variants sets need EnvPool, landers Box2D, control and ablation
-dm_control and shimmy, and pong and atari ale-py.
+Set PYTHON to choose the interpreter. Rows with --vectorization envpool need EnvPool, the landers Box2D, the control
+set dm_control and shimmy, and pong and atari ale-py.
 USAGE
 }
 

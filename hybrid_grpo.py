@@ -6,13 +6,14 @@
 Each iteration:
   1. Play `num_steps` steps in each of `num_envs` envs. In every state draw `num_samples` actions: take the first,
      and try each of the others for one step on a copy of the simulator.
-  2. Judge each action against the others from its state, and the taken one also by what followed it (GAE).
-  3. For a few epochs, make the better actions likelier, within a clip range, and fit the critic.
+  2. Over the last few such rollouts, judge each action against the others from its state, and the taken one also
+     by what followed it (GAE).
+  3. Make the better actions likelier, within a clip range, and fit the critic.
 
 Paper: Sane 2025, arXiv 2502.01652. Departures: rewards come from the simulator itself, tanh is stretched to fit them
-(see `scale_rewards`), and the advantages keep PPO's expected gradient (see `group_advantages`). It has the additions
-that the header of ppo_continuous.py names, except --noise-steps and --stagger. Its observation statistics freeze
-halfway (--freeze-norm), and its batches are too small to be scaled one by one (--norm-adv).
+(see `scale_rewards`), and the advantages keep PPO's expected gradient (see `group_advantages`). It has the update
+and the additions of ppo_continuous.py, except --noise-steps and --stagger. Its observation statistics freeze halfway
+(--freeze-norm), and its batches are too small to be scaled one by one (--norm-adv).
 
 Shapes: T steps, N envs, B real steps in a batch (at most T * N), obs_dim and act_dim flat sizes.
 Discrete actions have no act_dim axis.
@@ -41,6 +42,7 @@ import time
 import uuid
 import zipfile
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, fields, replace
@@ -73,11 +75,21 @@ class Args:
     """actions per state, one taken and the rest only tried; more is less noisy and costs more simulator steps"""
     reward_scaling: Annotated[str | Callable[[float], float], tyro.conf.arg(constructor=str)] = "tanh"
     """tanh, none, or your own module:function of one reward; applied after --norm-reward"""
-    clip_coef: float = 0.2
+    clip_coef: float = 0.15
     """how far an action's probability ratio may move from 1 and still be rewarded; higher takes bolder steps"""
+    window: int = 4
+    """how many of the latest rollouts each update trains on; 1 is on-policy"""
+    steer_kl: float = 0.02
+    """steer the actor's learning rate so that an update's KL is this times the share of the run left; 0 for never"""
+    soap_dim: int = 256
+    """SOAP turns the sides of weight matrices that are at most this long; 0 is plain Adam"""
+    hold_noise: bool = True
+    """keep the noise in Box actions above its initial size times the share of the run left"""
+    bound_coef: float = 0.1
+    """weight of the penalty on a Box action's mean for straying past its bounds"""
     clip_vloss: bool = False
     """hold the critic's predictions within the same distance of their old values"""
-    recompute_adv: bool = True
+    recompute_adv: bool = False
     """estimate the advantages anew before each epoch, with what the critic has just learned"""
     norm_adv: bool = False
     """scale each batch's advantages to a spread of 1; with small batches, that favours sure rewards over rare ones"""
@@ -89,21 +101,21 @@ class Args:
     """longer gradients are shortened to this length"""
     target_kl: float | None = None
     """skip the remaining epochs once an epoch's KL from the old policy passes this"""
-    update_epochs: int = 6
+    update_epochs: int = 1
     """passes over each batch; more learns more per step and takes longer"""
-    num_minibatches: int = 2
+    num_minibatches: int = 4
     """gradient steps per pass"""
-    learning_rate: float = 3e-3
-    """Adam's step size"""
+    learning_rate: float = 2e-3
+    """the optimiser's step size; --steer-kl moves the actor's between 1/16 and 3 times this"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0 over the run"""
-    gamma: float = 0.99
+    gamma: float = 0.995
     """discount per step; nearer 1 looks further ahead"""
-    gae_lambda: float = 0.9
+    gae_lambda: float = 0.88
     """0 trusts the critic (less noise), 1 trusts the rewards that followed (less bias)"""
     num_envs: int = 4
     """envs played side by side"""
-    num_steps: int = 64
+    num_steps: int = 32
     """steps per env in each iteration"""
     hidden_dim: int = 64
     """width of each of the two hidden layers"""
@@ -189,19 +201,24 @@ def train(args: Args, callback: Callable[[dict[str, float]], bool | None] | None
         if args.evaluate:
             return evaluate_saved(args)
         agent = make_agent(args)
-        optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
+        groups = [{"params": agent.actor.parameters()}, {"params": agent.critic.parameters()}]
+        optimizer = Soap(groups, args.learning_rate, args.soap_dim)
         saved = {"agent": agent, "optimizer": optimizer}  # what a checkpoint holds
 
         with closing(make_envs(args)) as envs, Run(args, callback, **saved) as run:
             rollouts = collect_rollouts(envs, agent, args, run.global_step)
+            window: deque[Rollout] = deque(maxlen=args.window)
+            kl = 0.0
             while not run.is_over():
                 remaining = 1 - run.global_step / args.total_timesteps
-                if args.anneal_lr:
-                    optimizer.param_groups[0]["lr"] = remaining * args.learning_rate
+                set_learning_rates(optimizer, kl, remaining, args)
+                hold_noise(agent.actor, remaining, args)
 
                 rollout = next(rollouts)
+                window.append(rollout)
                 metrics = {"charts/reward_per_step": rollout.rewards[rollout.real].mean()}
-                metrics |= update(agent, optimizer, rollout, args)
+                metrics |= update(agent, optimizer, joined(window), args)
+                kl = metrics["losses/kl"]
                 metrics["charts/simulator_steps"] = args.num_samples * (run.global_step + rollout.real.sum())
 
                 # The normaliser moves last, so that the update saw the same inputs as the policy that acted.
@@ -230,6 +247,7 @@ class Rollout:
 
     observations: np.ndarray  # (T + 1, N, obs_dim); step t leads to row t + 1, even when it ends an episode
     actions: Tensor  # (T, N, K, act_dim), as sampled, before `to_env` scales and clips them
+    log_probs: Tensor  # (T, N, K), under the policy that acted
     outcomes: np.ndarray  # (T, N, K, obs_dim + 2), each action's next observation, reward and termination
     rewards: np.ndarray  # (T, N), of the taken actions, for the log; the update reads `outcomes`
     terminated: np.ndarray  # (T, N), the episode is over and nothing follows
@@ -276,9 +294,25 @@ def collect_rollouts(envs: Any, agent: "Agent", args: Args, global_step: int) ->
 
         if real.any():  # a very short rollout may hold only resets
             agent.return_moments.update(discounted_returns[real])
-            yield Rollout(
-                observations, torch.stack(actions), outcomes, rewards, terminated, truncated, real, infos, episodes
-            )
+            drawn = torch.stack(actions)
+            acted = drawn, action_log_probs(agent, observations, drawn)
+            yield Rollout(observations, *acted, outcomes, rewards, terminated, truncated, real, infos, episodes)
+
+
+@torch.no_grad()
+def action_log_probs(agent: "Agent", observations: np.ndarray, actions: Tensor) -> Tensor:
+    """Of a rollout's actions, under the policy as it is now."""
+    return agent.actor(agent.normalize(observations[:-1, :, None])).log_prob(actions)
+
+
+def joined(rollouts: deque[Rollout]) -> Rollout:
+    """One after another, as one long rollout. Where --stagger restarted an env between two, a step leads nowhere."""
+    for first, second in itertools.pairwise(rollouts):
+        first.real[-1] &= (first.observations[-1] == second.observations[0]).all(-1)
+    columns = {name: [vars(each)[name] for each in rollouts] for name in vars(rollouts[0])}
+    columns["observations"] = [part[:-1] for part in columns["observations"]] + [rollouts[-1].observations[-1:]]
+    join: Any = {Tensor: torch.cat, np.ndarray: np.concatenate, list: partial(sum, start=[])}
+    return Rollout(**{name: join[type(parts[0])](parts) for name, parts in columns.items()})
 
 
 class TryActions(gym.Wrapper):
@@ -344,7 +378,7 @@ def td_errors(
     return rewards + gamma * next_values * ~terminated - values
 
 
-def gae(deltas: np.ndarray, ended: np.ndarray, gamma: float, gae_lambda: float) -> np.ndarray:
+def gae(deltas: np.ndarray, ended: np.ndarray, gamma: float, gae_lambda: float | np.ndarray) -> np.ndarray:
     """A_t = delta_t + gamma * lambda * A_(t+1), within one episode. All arrays are (T, N)."""
     advantages, carry = deltas.copy(), gamma * gae_lambda * ~ended
     for t in reversed(range(len(deltas) - 1)):
@@ -371,15 +405,21 @@ class Batch(NamedTuple):
 
     observations: Tensor  # (B, 1, obs_dim), normalised
     actions: Tensor  # (B, K, act_dim)
-    log_probs: Tensor  # (B, K), under the policy that acted
+    log_probs: Tensor  # (B, K), under the policy that the update starts from
     advantages: Tensor  # (B, K)
     values: Tensor  # (B, 1)
     returns: Tensor  # (B, 1), the critic's targets
 
 
 @torch.no_grad()
-def make_batch(agent: "Agent", rollout: Rollout, args: Args) -> Batch:
-    """Judge a rollout by the networks as they are now."""
+def make_batch(agent: "Agent", rollout: Rollout, log_probs: Tensor, args: Args) -> Batch:
+    """Judge a rollout by the critic as it is now, for the policy that gives its actions `log_probs`.
+
+    An older policy may have acted. So each step is weighted by how much likelier its action has become, up to 2 times,
+    and GAE's sum fades at an action that has become less likely (V-trace). With a window of 1, every weight is 1.
+    """
+    weights = (log_probs - rollout.log_probs).exp().clamp(max=2).cpu().numpy()  # (T, N, K)
+    traces = weights[..., 0].clip(max=1) * rollout.real
     next_observations, rewards, terminated = unpack_outcomes(rollout.outcomes)
     real = rollout.real
     if args.norm_reward:
@@ -389,19 +429,19 @@ def make_batch(agent: "Agent", rollout: Rollout, args: Args) -> Batch:
     values = agent.critic(inputs).squeeze(-1).cpu().numpy()  # (T, N, 1)
     next_values = agent.critic(agent.normalize(next_observations)).squeeze(-1).cpu().numpy()  # (T, N, K)
     deltas = td_errors(rewards, values, next_values, terminated, args.gamma)
-    taken = gae(deltas[..., 0], rollout.terminated | rollout.truncated, args.gamma, args.gae_lambda)
+    lambdas = args.gae_lambda * np.roll(traces, -1, 0)  # row t looks ahead through the action of row t + 1
+    taken = gae(deltas[..., 0], rollout.terminated | rollout.truncated, args.gamma, lambdas)
 
     # Indexing by `real` drops the resets, and turns (T, N) into (B,).
-    observations, actions = inputs[real], rollout.actions[real]
-    values, taken = values[real], taken[real]
+    observations, actions, log_probs = inputs[real], rollout.actions[real], log_probs[real]
+    values, taken, weights = values[real], taken[real], weights[real]
     advantages = group_advantages(deltas[real], taken)  # (B, K)
-    returns = values + taken[:, None]
+    returns = values + (traces[real] * taken)[:, None]
     if args.norm_adv:
-        advantages[:, 0] -= advantages[:, 0].mean()  # the others are centred already, by their group
+        advantages[:, 0] -= np.average(advantages[:, 0], weights=weights[:, 0])  # the others are centred by their group
         advantages /= taken.std() + 1e-8
-    log_probs = agent.actor(observations).log_prob(actions)
     tensor = inputs.new_tensor  # float32, on the networks' device
-    return Batch(observations, actions, log_probs, tensor(advantages), tensor(values), tensor(returns))
+    return Batch(observations, actions, log_probs, tensor(weights * advantages), tensor(values), tensor(returns))
 
 
 # ======================================================= Update =======================================================
@@ -427,6 +467,14 @@ def critic_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip_coef: 
     return 0.5 * errors.mean()
 
 
+def bound_loss(actor: Any, policy: Any) -> Tensor | float:
+    """Far past a bound, every sample is clipped to the same action, and no advantage would bring the mean back."""
+    if not isinstance(policy, Gaussian):
+        return 0.0
+    bounded = (actor.high - actor.low).flatten() < 1e18
+    return (bounded * (policy.mean.abs() - 1).relu().square()).sum(-1).mean()
+
+
 def ratio_metrics(log_ratio: Tensor, clip_coef: float) -> dict[str, float]:
     """Two estimates of KL(old || new), of which `approx_kl` is the less noisy, and the share of ratios out of range."""
     return {
@@ -442,16 +490,33 @@ def explained_variance(values: Tensor, returns: Tensor) -> float:
     return 1 - (returns - values).var(correction=0).item() / variance if variance > 0 else 0.0
 
 
+def set_learning_rates(optimizer: torch.optim.Optimizer, kl: float, remaining: float, args: Args) -> None:
+    """The same rate moves one task's policy a hundred times as far as another's, so the actor's follows the last KL."""
+    actor, critic = optimizer.param_groups
+    if args.anneal_lr:
+        critic["lr"] = remaining * args.learning_rate
+    steered = actor["lr"] * 1.1 if kl < remaining * args.steer_kl else actor["lr"] / 1.1
+    actor["lr"] = min(max(steered, critic["lr"] / 16), 3 * critic["lr"]) if args.steer_kl else critic["lr"]
+
+
+def hold_noise(actor: nn.Module, remaining: float, args: Args) -> None:
+    """Less noise pays at once, and then ends the search for anything better. So the mean of log_std has a floor."""
+    log_std = getattr(actor, "log_std", None)
+    if args.hold_noise and isinstance(log_std, Tensor):
+        start = -0.5 * math.log(len(log_std)) if args.init_log_std is None else args.init_log_std
+        log_std.data += (start + math.log(remaining) - log_std.mean()).relu()
+
+
 def update(agent: "Agent", optimizer: torch.optim.Optimizer, rollout: Rollout, args: Args) -> dict[str, float]:
-    """Train the actor and the critic on one rollout. Of the metrics, the losses are the last minibatch's."""
-    batch = make_batch(agent, rollout, args)
+    """Train the actor and the critic on a rollout. Of the metrics, the losses and `kl` are the last minibatch's."""
+    old_log_probs = action_log_probs(agent, rollout.observations, rollout.actions)
+    batch = make_batch(agent, rollout, old_log_probs, args)
     parameters = list(agent.parameters())
     value_clip = args.clip_coef if args.clip_vloss else None
     fit = explained_variance(batch.values, batch.returns)
     for epoch in range(args.update_epochs):
         if epoch > 0 and args.recompute_adv:
-            fresh = make_batch(agent, rollout, args)
-            batch = fresh._replace(log_probs=batch.log_probs, values=batch.values)  # these two must stay old
+            batch = make_batch(agent, rollout, old_log_probs, args)._replace(values=batch.values)  # for the value clip
         log_ratios = []
         for part in minibatches(batch, args.num_minibatches):
             policy = agent.actor(part.observations)
@@ -461,6 +526,7 @@ def update(agent: "Agent", optimizer: torch.optim.Optimizer, rollout: Rollout, a
             value_loss = critic_loss(values, part.values, part.returns, value_clip)
             entropy = policy.entropy()  # the mean over the minibatch
             loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy
+            loss += args.bound_coef * bound_loss(agent.actor, policy)
 
             optimizer.zero_grad()
             loss.backward()
@@ -470,7 +536,9 @@ def update(agent: "Agent", optimizer: torch.optim.Optimizer, rollout: Rollout, a
         metrics = ratio_metrics(torch.cat(log_ratios), args.clip_coef)
         if args.target_kl is not None and metrics["losses/approx_kl"] > args.target_kl:
             break
+    moved = agent.actor(part.observations).log_prob(part.actions) - part.log_probs
     return metrics | {
+        "losses/kl": (moved.expm1() - moved).mean().item(),
         "losses/policy_loss": policy_loss.item(),
         "losses/value_loss": value_loss.item(),
         "losses/entropy": entropy.item(),
@@ -667,6 +735,53 @@ class CategoricalActor(nn.Module):
         if not isinstance(self.space, gym.spaces.Discrete):
             actions = actions.reshape(actions.shape[:-1] + self.space.shape)
         return actions + self.start
+
+
+class Soap(torch.optim.Adam):
+    """Adam, with each weight matrix turned into the basis in which its gradient's rows and columns are uncorrelated.
+
+    Adam scales each coordinate alone, so it crawls along a valley that runs between the axes. Here the axes follow the
+    valleys (Vyas et al. 2024, arXiv 2409.11321). A side longer than `soap_dim` costs too much to turn, and is left.
+    """
+
+    def __init__(self, groups: list[dict[str, Any]], learning_rate: float, soap_dim: int) -> None:
+        super().__init__(groups, learning_rate, betas=(0.9, 0.99 if soap_dim else 0.999), eps=1e-5, fused=True)
+        matrices = [weight for group in self.param_groups for weight in group["params"] if weight.ndim == 2]
+        self.sides = {weight: [i for i in (0, 1) if 1 < weight.shape[i] <= soap_dim] for weight in matrices}
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        before = {w: (w.clone(), w.grad) for w, sides in self.sides.items() if sides and w.grad is not None}
+        for weight, (_, gradient) in before.items():
+            weight.grad = turned(gradient, self.state[weight].get("bases", {}))
+            weight.zero_()  # so that Adam leaves just its step here
+        super().step()
+        for weight, (start, gradient) in before.items():
+            state = self.state[weight]
+            weight.copy_(start + turned(weight, {side: basis.T for side, basis in state.get("bases", {}).items()}))
+            self.follow(state, gradient, self.sides[weight])
+
+    def follow(self, state: dict[str, Any], gradient: Tensor, sides: list[int]) -> None:
+        """Track each side's covariance. Its eigenvectors become the basis at steps 1, 2, 4, ... 32, 64, 96, ..."""
+        covariances, bases = state.setdefault("covariances", {}), state.setdefault("bases", {})
+        step = int(state["step"])
+        for side in sides:
+            rows = gradient.movedim(side, 0)
+            covariances[side] = covariance = rows @ rows.T + 0.99 * covariances.get(side, 0)
+            if step % 32 == 0 or 32 % step == 0:
+                identity = torch.eye(len(rows), device=rows.device)
+                scaled = covariance / (covariance.trace() + 1e-30) + 1e-7 * identity
+                basis = torch.linalg.eigh(scaled.double()).eigenvectors.float()  # in float32 it may not converge
+                change, bases[side] = bases.get(side, identity).T @ basis, basis
+                state["exp_avg"] = turned(state["exp_avg"], {side: change})  # Adam's averages move to the new basis
+                state["exp_avg_sq"] = turned(state["exp_avg_sq"], {side: change.square()})
+
+
+def turned(matrix: Tensor, bases: dict[int, Tensor]) -> Tensor:
+    """bases[0]^T @ matrix @ bases[1], or as much of that as there are bases for."""
+    for side, basis in bases.items():
+        matrix = basis.T @ matrix if side == 0 else matrix @ basis
+    return matrix
 
 
 class RunningMoments(nn.Module):
@@ -1309,7 +1424,7 @@ def read_checkpoint(source: str | Path) -> dict[str, Any]:
 
 
 def upgraded(saved: dict[str, Any]) -> dict[str, Any]:
-    """Formats 1 and 2 in today's. A setting that a run lacks takes the value that it was trained with."""
+    """Earlier formats in today's. A setting that a run lacks takes the value that it was trained with."""
     if "script" not in saved:
         raise UsageError("that file was written by another program, such as ppo_pixels.py: open it with that one")
     settings = saved["settings"]
@@ -1319,7 +1434,18 @@ def upgraded(saved: dict[str, Any]) -> dict[str, Any]:
         settings = implied | settings | {"vectorization": settings["vectorization"].replace("auto", "sync")}
         if settings.get("reward_scaling") == "tanh":
             settings["reward_scaling"] = "numpy:tanh"  # not stretched
+    if "window" not in settings:
+        settings = settings | {"window": 1, "soap_dim": 0, "steer_kl": 0.0, "hold_noise": False, "bound_coef": 0.0}
+        if saved["script"] == SCRIPT and "optimizer" in saved:
+            saved = saved | {"optimizer": in_two_groups(saved["optimizer"], saved["agent"])}
     return saved | {"settings": settings}
+
+
+def in_two_groups(optimizer: dict[str, Any], agent: dict[str, Tensor]) -> dict[str, Any]:
+    """Earlier runs had one learning rate for the actor's weights and the critic's, which came after them."""
+    (group,), count = optimizer["param_groups"], sum(name.startswith("actor.") for name in agent)
+    parts = group["params"][:count], group["params"][count:]
+    return optimizer | {"param_groups": [group | {"params": part} for part in parts]}
 
 
 def plain_settings(args: Args) -> dict[str, Any]:
@@ -1436,7 +1562,7 @@ def try_env(env: gym.Env, args: Args) -> np.ndarray:
         first = FlatEnv(env, args).reset(seed=0)[0]
     except RunError as error:
         raise UsageError(error) from None
-    steps, most = args.num_steps, longest_rollout(env, args)
+    steps, most = args.num_steps, longest_rollout(env, args) // args.window
     if steps > most:
         advice = "use fewer, or raise --max-memory-gb. For images, use ppo_pixels.py"
         raise UsageError(
@@ -1470,10 +1596,10 @@ def check_args(args: Args) -> None:
     require(args, "from 0 to 4,294,967,295", lambda x: 0 <= x < 2**32, "seed")
     require(args, "from -10 to 10", lambda x: -10 <= x <= 10, "init_log_std")
     require(args, "from 0 to 1", lambda x: 0 <= x <= 1, "gamma gae_lambda")
-    require(args, "at least 0", lambda x: x >= 0, "eval_every ent_coef vf_coef")
+    require(args, "at least 0", lambda x: x >= 0, "eval_every ent_coef vf_coef bound_coef steer_kl soap_dim")
     require(args, "above 0", lambda x: x > 0, "total_timesteps num_envs eval_episodes fallback_limit max_memory_gb")
     require(args, "above 0", lambda x: x > 0, "update_epochs num_minibatches learning_rate hidden_dim init_gain")
-    require(args, "above 0", lambda x: x > 0, "num_steps clip_coef max_grad_norm target_kl num_samples")
+    require(args, "above 0", lambda x: x > 0, "num_steps clip_coef max_grad_norm target_kl num_samples window")
     if args.reward_scaling not in ("tanh", "none") and not args.evaluate:
         load_function("--reward-scaling, which may also be tanh or none,", args.reward_scaling)
     if args.vectorization not in ("sync", "async"):

@@ -1,17 +1,21 @@
-"""PPO (Proximal Policy Optimization), in one file.
+r"""PPO (Proximal Policy Optimization), in one file.
 
     python ppo_continuous.py
     python ppo_continuous.py --env-id CartPole-v1 --total-timesteps 200000
 
 Each iteration:
   1. Play `num_steps` steps in each of `num_envs` envs.
-  2. Estimate how much better each action did than the critic expected (GAE).
-  3. For a few epochs, make the better actions likelier, within a clip range, and fit the critic.
+  2. Over the last few such rollouts, estimate how much better each action did than the critic expected (GAE).
+  3. Make the better actions likelier, within a clip range, and fit the critic.
 
-Paper: Schulman et al. 2017, arXiv 1707.06347. Added to it: observations and rewards are normalised, time limits
-bootstrap, gradients are clipped, the critic has LayerNorm (--critic-norm), advantages are estimated anew for each epoch
-(--recompute-adv), the more joints a body has, the less noise each starts with (--init-log-std), some noise lasts for
-several steps (--noise-steps), and the envs' episodes are put out of step (--stagger).
+Paper: Schulman et al. 2017, arXiv 1707.06347. Its update is that of a window of one rollout, with Adam:
+
+    python ppo_continuous.py --window 1 --soap-dim 0 --steer-kl 0 --bound-coef 0 --no-hold-noise \
+        --num-steps 128 --update-epochs 10 --learning-rate 3e-4 --clip-coef 0.2
+
+Also added: observations and rewards are normalised, time limits bootstrap, gradients are clipped, the critic has
+LayerNorm (--critic-norm), the more joints a body has, the less noise each starts with (--init-log-std), and the envs'
+episodes are put out of step (--stagger).
 
 Shapes: T steps, N envs, B real steps in a batch (at most T * N), obs_dim and act_dim flat sizes.
 Discrete actions have no act_dim axis.
@@ -38,6 +42,7 @@ import time
 import uuid
 import zipfile
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, fields, replace
@@ -66,11 +71,21 @@ SCRIPT = "ppo_continuous"
 class Args:
     """Train a PPO agent."""
 
-    clip_coef: float = 0.2
+    clip_coef: float = 0.15
     """how far an action's probability ratio may move from 1 and still be rewarded; higher takes bolder steps"""
+    window: int = 4
+    """how many of the latest rollouts each update trains on; 1 is on-policy"""
+    steer_kl: float = 0.02
+    """steer the actor's learning rate so that an update's KL is this times the share of the run left; 0 for never"""
+    soap_dim: int = 256
+    """SOAP turns the sides of weight matrices that are at most this long; 0 is plain Adam"""
+    hold_noise: bool = True
+    """keep the noise in Box actions above its initial size times the share of the run left"""
+    bound_coef: float = 0.1
+    """weight of the penalty on a Box action's mean for straying past its bounds"""
     clip_vloss: bool = False
     """hold the critic's predictions within the same distance of their old values"""
-    recompute_adv: bool = True
+    recompute_adv: bool = False
     """estimate the advantages anew before each epoch, with what the critic has just learned"""
     norm_adv: bool = True
     """scale each batch's advantages to mean 0 and standard deviation 1"""
@@ -82,25 +97,25 @@ class Args:
     """longer gradients are shortened to this length"""
     target_kl: float | None = None
     """skip the remaining epochs once an epoch's KL from the old policy passes this"""
-    update_epochs: int = 4
+    update_epochs: int = 1
     """passes over each batch; more learns more per step and takes longer"""
-    num_minibatches: int = 8
+    num_minibatches: int = 4
     """gradient steps per pass"""
-    learning_rate: float = 1e-3
-    """Adam's step size"""
+    learning_rate: float = 2e-3
+    """the optimiser's step size; --steer-kl moves the actor's between 1/16 and 3 times this"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0 over the run"""
-    gamma: float = 0.993
+    gamma: float = 0.995
     """discount per step; nearer 1 looks further ahead"""
-    gae_lambda: float = 0.93
+    gae_lambda: float = 0.88
     """0 trusts the critic (less noise), 1 trusts the rewards that followed (less bias)"""
     num_envs: int = 16
     """envs played side by side"""
-    num_steps: int = 128
+    num_steps: int = 32
     """steps per env in each iteration"""
     stagger: bool = True
     """restart the envs one after another early on, so that every rollout holds all stages of an episode"""
-    noise_steps: int = 8
+    noise_steps: int = 1
     """early in a run, a quarter of the envs keep their noise for this many steps, to find rare rewards; 1 for none"""
     hidden_dim: int = 128
     """width of each of the two hidden layers"""
@@ -184,19 +199,24 @@ def train(args: Args, callback: Callable[[dict[str, float]], bool | None] | None
         if args.evaluate:
             return evaluate_saved(args)
         agent = make_agent(args)
-        optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
+        groups = [{"params": agent.actor.parameters()}, {"params": agent.critic.parameters()}]
+        optimizer = Soap(groups, args.learning_rate, args.soap_dim)
         saved = {"agent": agent, "optimizer": optimizer}  # what a checkpoint holds
 
         with closing(make_envs(args)) as envs, Run(args, callback, **saved) as run:
             rollouts = collect_rollouts(envs, agent, args, run.global_step)
+            window: deque[Rollout] = deque(maxlen=args.window)
+            kl = 0.0
             while not run.is_over():
                 remaining = 1 - run.global_step / args.total_timesteps
-                if args.anneal_lr:
-                    optimizer.param_groups[0]["lr"] = remaining * args.learning_rate
+                set_learning_rates(optimizer, kl, remaining, args)
+                hold_noise(agent.actor, remaining, args)
 
                 rollout = next(rollouts)
+                window.append(rollout)
                 metrics = {"charts/reward_per_step": rollout.rewards[rollout.real].mean()}
-                metrics |= update(agent, optimizer, rollout, args)
+                metrics |= update(agent, optimizer, joined(window), args)
+                kl = metrics["losses/kl"]
 
                 # The normaliser moves last, so that the update saw the same inputs as the policy that acted.
                 agent.observation_moments.update(rollout.observations[:-1][rollout.real])
@@ -220,6 +240,7 @@ class Rollout:
 
     observations: np.ndarray  # (T + 1, N, obs_dim); step t leads to row t + 1, even when it ends an episode
     actions: Tensor  # (T, N, act_dim), as sampled, before `to_env` scales and clips them
+    log_probs: Tensor  # (T, N), under the policy that acted
     rewards: np.ndarray  # (T, N)
     terminated: np.ndarray  # (T, N), the episode is over and nothing follows
     truncated: np.ndarray  # (T, N), the episode was cut short by a time limit
@@ -237,8 +258,8 @@ def collect_rollouts(envs: Any, agent: "Agent", args: Args, global_step: int) ->
     explorer = Explorer(args)
     for iteration in itertools.count():
         # Envs that start together reach their time limit together, and each rollout would show one stage of an episode.
-        # So they restart once, in 16 groups: group n before iteration n, while group 0 just carries on.
-        restart = np.arange(args.num_envs) % 16 == iteration
+        # So they restart once, in 16 groups: group n after n windows, while group 0 just carries on.
+        restart = np.arange(args.num_envs) % 16 * args.window == iteration
         if args.stagger and iteration > 0 and restart.any() and args.vectorization != "native":
             observation[restart] = envs.reset(options={"reset_mask": restart})[0][restart]
             ended[restart] = episode_return[restart] = discounted_return[restart] = length[restart] = 0
@@ -270,7 +291,25 @@ def collect_rollouts(envs: Any, agent: "Agent", args: Args, global_step: int) ->
 
         if real.any():  # a very short rollout may hold only resets
             agent.return_moments.update(discounted_returns[real])
-            yield Rollout(observations, torch.stack(actions), rewards, terminated, truncated, real, infos, episodes)
+            taken = torch.stack(actions)
+            log_probs = action_log_probs(agent, observations, taken)
+            yield Rollout(observations, taken, log_probs, rewards, terminated, truncated, real, infos, episodes)
+
+
+@torch.no_grad()
+def action_log_probs(agent: "Agent", observations: np.ndarray, actions: Tensor) -> Tensor:
+    """Of a rollout's actions, under the policy as it is now."""
+    return agent.actor(agent.normalize(observations[:-1])).log_prob(actions)
+
+
+def joined(rollouts: deque[Rollout]) -> Rollout:
+    """One after another, as one long rollout. Where --stagger restarted an env between two, a step leads nowhere."""
+    for first, second in itertools.pairwise(rollouts):
+        first.real[-1] &= (first.observations[-1] == second.observations[0]).all(-1)
+    columns = {name: [vars(each)[name] for each in rollouts] for name in vars(rollouts[0])}
+    columns["observations"] = [part[:-1] for part in columns["observations"]] + [rollouts[-1].observations[-1:]]
+    join: Any = {Tensor: torch.cat, np.ndarray: np.concatenate, list: partial(sum, start=[])}
+    return Rollout(**{name: join[type(parts[0])](parts) for name, parts in columns.items()})
 
 
 class Explorer:
@@ -314,7 +353,7 @@ def td_errors(
     return rewards + gamma * next_values * ~terminated - values
 
 
-def gae(deltas: np.ndarray, ended: np.ndarray, gamma: float, gae_lambda: float) -> np.ndarray:
+def gae(deltas: np.ndarray, ended: np.ndarray, gamma: float, gae_lambda: float | np.ndarray) -> np.ndarray:
     """A_t = delta_t + gamma * lambda * A_(t+1), within one episode. All arrays are (T, N)."""
     advantages, carry = deltas.copy(), gamma * gae_lambda * ~ended
     for t in reversed(range(len(deltas) - 1)):
@@ -327,32 +366,38 @@ class Batch(NamedTuple):
 
     observations: Tensor  # (B, obs_dim), normalised
     actions: Tensor  # (B, act_dim)
-    log_probs: Tensor  # (B,), under the policy that acted
+    log_probs: Tensor  # (B,), under the policy that the update starts from
     advantages: Tensor  # (B,)
     values: Tensor  # (B,)
     returns: Tensor  # (B,), the critic's targets
 
 
 @torch.no_grad()
-def make_batch(agent: "Agent", rollout: Rollout, args: Args) -> Batch:
-    """Judge a rollout by the networks as they are now."""
+def make_batch(agent: "Agent", rollout: Rollout, log_probs: Tensor, args: Args) -> Batch:
+    """Judge a rollout by the critic as it is now, for the policy that gives its actions `log_probs`.
+
+    An older policy may have acted. So each step is weighted by how much likelier its action has become, up to 2 times,
+    and GAE's sum fades at an action that has become less likely (V-trace). With a window of 1, every weight is 1.
+    """
+    weights = (log_probs - rollout.log_probs).exp().clamp(max=2).cpu().numpy()  # (T, N)
+    traces = weights.clip(max=1) * rollout.real
     rewards, real = rollout.rewards, rollout.real
     if args.norm_reward:
         rewards = normalize_rewards(rewards, rollout, agent.return_moments)
     inputs = agent.normalize(rollout.observations)
     values = agent.critic(inputs).squeeze(-1).cpu().numpy()  # (T + 1, N)
     deltas = td_errors(rewards, values[:-1], values[1:], rollout.terminated, args.gamma)
-    advantages = gae(deltas, rollout.terminated | rollout.truncated, args.gamma, args.gae_lambda)
+    lambdas = args.gae_lambda * np.roll(traces, -1, 0)  # row t looks ahead through the action of row t + 1
+    advantages = gae(deltas, rollout.terminated | rollout.truncated, args.gamma, lambdas)
 
     # Indexing by `real` drops the resets, and turns (T, N) into (B,).
-    observations, actions = inputs[:-1][real], rollout.actions[real]
-    values, advantages = values[:-1][real], advantages[real]
-    returns = values + advantages
+    observations, actions, log_probs = inputs[:-1][real], rollout.actions[real], log_probs[real]
+    values, advantages, weights = values[:-1][real], advantages[real], weights[real]
+    returns = values + traces[real] * advantages
     if args.norm_adv:
-        advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
-    log_probs = agent.actor(observations).log_prob(actions)
+        advantages = (advantages - np.average(advantages, weights=weights)) / (advantages.std() + 1e-8)
     tensor = inputs.new_tensor  # float32, on the networks' device
-    return Batch(observations, actions, log_probs, tensor(advantages), tensor(values), tensor(returns))
+    return Batch(observations, actions, log_probs, tensor(weights * advantages), tensor(values), tensor(returns))
 
 
 # ======================================================= Update =======================================================
@@ -378,6 +423,14 @@ def critic_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip_coef: 
     return 0.5 * errors.mean()
 
 
+def bound_loss(actor: Any, policy: Any) -> Tensor | float:
+    """Far past a bound, every sample is clipped to the same action, and no advantage would bring the mean back."""
+    if not isinstance(policy, Gaussian):
+        return 0.0
+    bounded = (actor.high - actor.low).flatten() < 1e18
+    return (bounded * (policy.mean.abs() - 1).relu().square()).sum(-1).mean()
+
+
 def ratio_metrics(log_ratio: Tensor, clip_coef: float) -> dict[str, float]:
     """Two estimates of KL(old || new), of which `approx_kl` is the less noisy, and the share of ratios out of range."""
     return {
@@ -393,16 +446,33 @@ def explained_variance(values: Tensor, returns: Tensor) -> float:
     return 1 - (returns - values).var(correction=0).item() / variance if variance > 0 else 0.0
 
 
+def set_learning_rates(optimizer: torch.optim.Optimizer, kl: float, remaining: float, args: Args) -> None:
+    """The same rate moves one task's policy a hundred times as far as another's, so the actor's follows the last KL."""
+    actor, critic = optimizer.param_groups
+    if args.anneal_lr:
+        critic["lr"] = remaining * args.learning_rate
+    steered = actor["lr"] * 1.1 if kl < remaining * args.steer_kl else actor["lr"] / 1.1
+    actor["lr"] = min(max(steered, critic["lr"] / 16), 3 * critic["lr"]) if args.steer_kl else critic["lr"]
+
+
+def hold_noise(actor: nn.Module, remaining: float, args: Args) -> None:
+    """Less noise pays at once, and then ends the search for anything better. So the mean of log_std has a floor."""
+    log_std = getattr(actor, "log_std", None)
+    if args.hold_noise and isinstance(log_std, Tensor):
+        start = -0.5 * math.log(len(log_std)) if args.init_log_std is None else args.init_log_std
+        log_std.data += (start + math.log(remaining) - log_std.mean()).relu()
+
+
 def update(agent: "Agent", optimizer: torch.optim.Optimizer, rollout: Rollout, args: Args) -> dict[str, float]:
-    """Train the actor and the critic on one rollout. Of the metrics, the losses are the last minibatch's."""
-    batch = make_batch(agent, rollout, args)
+    """Train the actor and the critic on a rollout. Of the metrics, the losses and `kl` are the last minibatch's."""
+    old_log_probs = action_log_probs(agent, rollout.observations, rollout.actions)
+    batch = make_batch(agent, rollout, old_log_probs, args)
     parameters = list(agent.parameters())
     value_clip = args.clip_coef if args.clip_vloss else None
     fit = explained_variance(batch.values, batch.returns)
     for epoch in range(args.update_epochs):
         if epoch > 0 and args.recompute_adv:
-            fresh = make_batch(agent, rollout, args)
-            batch = fresh._replace(log_probs=batch.log_probs, values=batch.values)  # these two must stay old
+            batch = make_batch(agent, rollout, old_log_probs, args)._replace(values=batch.values)  # for the value clip
         log_ratios = []
         for part in minibatches(batch, args.num_minibatches):
             policy = agent.actor(part.observations)
@@ -412,6 +482,7 @@ def update(agent: "Agent", optimizer: torch.optim.Optimizer, rollout: Rollout, a
             value_loss = critic_loss(values, part.values, part.returns, value_clip)
             entropy = policy.entropy()  # the mean over the minibatch
             loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy
+            loss += args.bound_coef * bound_loss(agent.actor, policy)
 
             optimizer.zero_grad()
             loss.backward()
@@ -421,7 +492,9 @@ def update(agent: "Agent", optimizer: torch.optim.Optimizer, rollout: Rollout, a
         metrics = ratio_metrics(torch.cat(log_ratios), args.clip_coef)
         if args.target_kl is not None and metrics["losses/approx_kl"] > args.target_kl:
             break
+    moved = agent.actor(part.observations).log_prob(part.actions) - part.log_probs
     return metrics | {
+        "losses/kl": (moved.expm1() - moved).mean().item(),
         "losses/policy_loss": policy_loss.item(),
         "losses/value_loss": value_loss.item(),
         "losses/entropy": entropy.item(),
@@ -618,6 +691,53 @@ class CategoricalActor(nn.Module):
         if not isinstance(self.space, gym.spaces.Discrete):
             actions = actions.reshape(actions.shape[:-1] + self.space.shape)
         return actions + self.start
+
+
+class Soap(torch.optim.Adam):
+    """Adam, with each weight matrix turned into the basis in which its gradient's rows and columns are uncorrelated.
+
+    Adam scales each coordinate alone, so it crawls along a valley that runs between the axes. Here the axes follow the
+    valleys (Vyas et al. 2024, arXiv 2409.11321). A side longer than `soap_dim` costs too much to turn, and is left.
+    """
+
+    def __init__(self, groups: list[dict[str, Any]], learning_rate: float, soap_dim: int) -> None:
+        super().__init__(groups, learning_rate, betas=(0.9, 0.99 if soap_dim else 0.999), eps=1e-5, fused=True)
+        matrices = [weight for group in self.param_groups for weight in group["params"] if weight.ndim == 2]
+        self.sides = {weight: [i for i in (0, 1) if 1 < weight.shape[i] <= soap_dim] for weight in matrices}
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        before = {w: (w.clone(), w.grad) for w, sides in self.sides.items() if sides and w.grad is not None}
+        for weight, (_, gradient) in before.items():
+            weight.grad = turned(gradient, self.state[weight].get("bases", {}))
+            weight.zero_()  # so that Adam leaves just its step here
+        super().step()
+        for weight, (start, gradient) in before.items():
+            state = self.state[weight]
+            weight.copy_(start + turned(weight, {side: basis.T for side, basis in state.get("bases", {}).items()}))
+            self.follow(state, gradient, self.sides[weight])
+
+    def follow(self, state: dict[str, Any], gradient: Tensor, sides: list[int]) -> None:
+        """Track each side's covariance. Its eigenvectors become the basis at steps 1, 2, 4, ... 32, 64, 96, ..."""
+        covariances, bases = state.setdefault("covariances", {}), state.setdefault("bases", {})
+        step = int(state["step"])
+        for side in sides:
+            rows = gradient.movedim(side, 0)
+            covariances[side] = covariance = rows @ rows.T + 0.99 * covariances.get(side, 0)
+            if step % 32 == 0 or 32 % step == 0:
+                identity = torch.eye(len(rows), device=rows.device)
+                scaled = covariance / (covariance.trace() + 1e-30) + 1e-7 * identity
+                basis = torch.linalg.eigh(scaled.double()).eigenvectors.float()  # in float32 it may not converge
+                change, bases[side] = bases.get(side, identity).T @ basis, basis
+                state["exp_avg"] = turned(state["exp_avg"], {side: change})  # Adam's averages move to the new basis
+                state["exp_avg_sq"] = turned(state["exp_avg_sq"], {side: change.square()})
+
+
+def turned(matrix: Tensor, bases: dict[int, Tensor]) -> Tensor:
+    """bases[0]^T @ matrix @ bases[1], or as much of that as there are bases for."""
+    for side, basis in bases.items():
+        matrix = basis.T @ matrix if side == 0 else matrix @ basis
+    return matrix
 
 
 class RunningMoments(nn.Module):
@@ -1245,7 +1365,7 @@ def read_checkpoint(source: str | Path) -> dict[str, Any]:
 
 
 def upgraded(saved: dict[str, Any]) -> dict[str, Any]:
-    """Formats 1 and 2 in today's. A setting that a run lacks takes the value that it was trained with."""
+    """Earlier formats in today's. A setting that a run lacks takes the value that it was trained with."""
     if "script" not in saved:
         raise UsageError("that file was written by another program, such as ppo_pixels.py: open it with that one")
     settings = saved["settings"]
@@ -1253,7 +1373,18 @@ def upgraded(saved: dict[str, Any]) -> dict[str, Any]:
         implied = {"check_env": False, "fallback_limit": 1000, "max_memory_gb": 1024.0, "init_gain": math.sqrt(2)}
         implied |= {"critic_norm": False, "recompute_adv": False, "stagger": False, "noise_steps": 1}
         settings = implied | settings | {"vectorization": settings["vectorization"].replace("auto", "sync")}
+    if "window" not in settings:
+        settings = settings | {"window": 1, "soap_dim": 0, "steer_kl": 0.0, "hold_noise": False, "bound_coef": 0.0}
+        if saved["script"] == SCRIPT and "optimizer" in saved:
+            saved = saved | {"optimizer": in_two_groups(saved["optimizer"], saved["agent"])}
     return saved | {"settings": settings}
+
+
+def in_two_groups(optimizer: dict[str, Any], agent: dict[str, Tensor]) -> dict[str, Any]:
+    """Earlier runs had one learning rate for the actor's weights and the critic's, which came after them."""
+    (group,), count = optimizer["param_groups"], sum(name.startswith("actor.") for name in agent)
+    parts = group["params"][:count], group["params"][count:]
+    return optimizer | {"param_groups": [group | {"params": part} for part in parts]}
 
 
 def plain_settings(args: Args) -> dict[str, Any]:
@@ -1370,7 +1501,7 @@ def try_env(env: gym.Env, args: Args) -> np.ndarray:
         first = FlatEnv(env, args).reset(seed=0)[0]
     except RunError as error:
         raise UsageError(error) from None
-    steps, most = args.num_steps, longest_rollout(env, args)
+    steps, most = args.num_steps, longest_rollout(env, args) // args.window
     if steps > most:
         advice = "use fewer, or raise --max-memory-gb. For images, use ppo_pixels.py"
         raise UsageError(
@@ -1404,10 +1535,10 @@ def check_args(args: Args) -> None:
     require(args, "from 0 to 4,294,967,295", lambda x: 0 <= x < 2**32, "seed")
     require(args, "from -10 to 10", lambda x: -10 <= x <= 10, "init_log_std")
     require(args, "from 0 to 1", lambda x: 0 <= x <= 1, "gamma gae_lambda")
-    require(args, "at least 0", lambda x: x >= 0, "eval_every ent_coef vf_coef")
+    require(args, "at least 0", lambda x: x >= 0, "eval_every ent_coef vf_coef bound_coef steer_kl soap_dim")
     require(args, "above 0", lambda x: x > 0, "total_timesteps num_envs eval_episodes fallback_limit max_memory_gb")
     require(args, "above 0", lambda x: x > 0, "update_epochs num_minibatches learning_rate hidden_dim init_gain")
-    require(args, "above 0", lambda x: x > 0, "num_steps clip_coef max_grad_norm target_kl noise_steps")
+    require(args, "above 0", lambda x: x > 0, "num_steps clip_coef max_grad_norm target_kl noise_steps window")
     if "" in (args.run_dir, args.resume, args.evaluate, args.init_from):
         raise UsageError("a path is empty. Is a shell variable unset?")
     if args.cuda and not torch.cuda.is_available():

@@ -287,7 +287,7 @@ def td_errors(
     return rewards + gamma * next_values * ~terminated - values
 
 
-def gae(deltas: np.ndarray, ended: np.ndarray, gamma: float, gae_lambda: float) -> np.ndarray:
+def gae(deltas: np.ndarray, ended: np.ndarray, gamma: float, gae_lambda: float | np.ndarray) -> np.ndarray:
     """A_t = delta_t + gamma * lambda * A_(t+1), within one episode. All arrays are (T, N)."""
     advantages, carry = deltas.copy(), gamma * gae_lambda * ~ended
     for t in reversed(range(len(deltas) - 1)):

@@ -68,7 +68,7 @@ SCRIPT = "trpo"
 class Args:
     """Train a TRPO agent."""
 
-    target_kl: float = 0.03
+    target_kl: float = 0.02
     """the trust region: the most that a step may change the policy, as a mean KL divergence"""
     anneal_kl: bool = True
     """shrink the trust region linearly to 0, and freeze the observation statistics after a quarter of the run"""
@@ -94,11 +94,11 @@ class Args:
     """lower the learning rate linearly to 0 over the run"""
     gamma: float = 0.995
     """discount per step; nearer 1 looks further ahead"""
-    gae_lambda: float = 0.97
+    gae_lambda: float = 0.92
     """0 trusts the critic (less noise), 1 trusts the rewards that followed (less bias)"""
     num_envs: int = 16
     """envs played side by side"""
-    num_steps: int = 128
+    num_steps: int = 64
     """steps per env in each iteration"""
     stagger: bool = False
     """restart the envs in turn, so that every rollout holds all stages of an episode, but fewer of its last rewards"""
@@ -322,7 +322,7 @@ def td_errors(
     return rewards + gamma * next_values * ~terminated - values
 
 
-def gae(deltas: np.ndarray, ended: np.ndarray, gamma: float, gae_lambda: float) -> np.ndarray:
+def gae(deltas: np.ndarray, ended: np.ndarray, gamma: float, gae_lambda: float | np.ndarray) -> np.ndarray:
     """A_t = delta_t + gamma * lambda * A_(t+1), within one episode. All arrays are (T, N)."""
     advantages, carry = deltas.copy(), gamma * gae_lambda * ~ended
     for t in reversed(range(len(deltas) - 1)):

@@ -4,6 +4,7 @@ python benchmarks/peers.py --algorithm ppo --env-id Hopper-v5 --seconds 100 --ru
 """
 
 import json
+import pkgutil
 import sys
 import time
 from dataclasses import asdict, dataclass
@@ -15,42 +16,19 @@ import mujoco
 import numpy as np
 import torch
 import tyro
-from sb3_contrib import TRPO, RecurrentPPO
-from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-# PPO's tuned settings in hyperparams/ppo.yml of RL Baselines3 Zoo 2.9.2, whose HalfCheetah is v4.
-ZOO: dict[str, dict[str, Any]] = {
-    "HalfCheetah-v5": {
-        "n_steps": 512,
-        "n_epochs": 20,
-        "gamma": 0.98,
-        "gae_lambda": 0.92,
-        "learning_rate": 2.0633e-5,
-        "ent_coef": 0.000401762,
-        "clip_range": 0.1,
-        "max_grad_norm": 0.8,
-        "vf_coef": 0.58096,
-        "policy_kwargs": {
-            "log_std_init": -2,
-            "ortho_init": False,
-            "activation_fn": torch.nn.ReLU,
-            "net_arch": [256, 256],
-        },
-    },
-    "LunarLanderContinuous-v3": {
-        "num_envs": 16,
-        "normalize": False,
-        "n_steps": 1024,
-        "n_epochs": 4,
-        "gamma": 0.999,
-        "gae_lambda": 0.98,
-        "ent_coef": 0.01,
-    },
+PEERS = {
+    "ppo": "stable_baselines3:PPO",
+    "sac": "stable_baselines3:SAC",
+    "trpo": "sb3_contrib:TRPO",
+    "lstm": "sb3_contrib:RecurrentPPO",
+    "sbx-ppo": "sbx:PPO",
+    "sbx-sac": "sbx:SAC",
 }
 
 
@@ -89,33 +67,13 @@ class Recorder(BaseCallback):
         return self.seconds < self.limit and not self.reached
 
 
-class Arrival(BaseCallback):
-    """Scores the peer after every `every` steps, off the clock, until it reaches `goal` or `limit` seconds."""
-
-    def __init__(self, env_id: str, goal: float, episodes: int, every: float, limit: float) -> None:
-        super().__init__()
-        self.env_id, self.goal, self.episodes, self.every, self.limit = env_id, goal, episodes, every, limit
-        self.seconds, self.score, self.resumed = 0.0, -np.inf, time.monotonic()
-        self.due = every
-
-    def _on_step(self) -> bool:
-        trained = time.monotonic() - self.resumed
-        if self.num_timesteps < self.due and self.seconds + trained < self.limit:
-            return True
-        self.due += self.every
-        self.seconds += trained
-        self.score = float(evaluate(self.model, self.env_id, self.episodes).mean())
-        self.resumed = time.monotonic()
-        return self.score < self.goal and self.seconds < self.limit
-
-
 def make_peer(algorithm: str, env_id: str, seed: int, num_envs: int = 1, normalize: bool = True, **kwargs: Any) -> Any:
     torch.set_num_threads(1)
     mujoco.set_mju_user_warning(lambda message: "settotalmass" in message or print(message))
     envs = make_vec_env(lambda: gym.make(env_id), num_envs, seed)
     boxed = isinstance(envs.observation_space, gym.spaces.Box)
     envs = VecNormalize(envs, norm_obs=boxed, gamma=kwargs.get("gamma", 0.99)) if normalize else envs
-    kind = {"ppo": PPO, "trpo": TRPO, "sac": SAC, "lstm": RecurrentPPO}[algorithm]
+    kind = pkgutil.resolve_name(PEERS[algorithm])
     return kind("MlpLstmPolicy" if algorithm == "lstm" else "MlpPolicy", envs, seed=seed, device="cpu", **kwargs)
 
 

@@ -1,4 +1,4 @@
-"""Time the scripts as they ship beside Stable-Baselines3 and sb3-contrib. Linux only; run it on an idle machine.
+"""Time the scripts as they ship beside their peers. Linux only; run it on an idle machine.
 
     python benchmarks/speed.py --record benchmarks/results/speed.json
 
@@ -22,7 +22,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
@@ -40,8 +40,9 @@ SOLVED = 475
 GOALS = {CHEETAH: (4000, 1_000_000), "LunarLanderContinuous-v3": (200, 500_000)}  # the score, and our run's length
 RACE_EPISODES = 5
 RACE_STEPS = 10_000  # between one scoring and the next, on both sides
-FIRST_SEED = 201  # tuning used lower ones
-PATIENCE = 15  # a peer is stopped at this many times our time
+FIRST_SEED = 301  # tuning used lower ones
+# Each peer is stopped at this many times our time.
+PATIENCE = {"RL Zoo's PPO": 26, "SBX's PPO": 3, "SBX's SAC": 3, "rl-games": 3, "SB3's SAC": 3}
 
 
 @dataclass
@@ -92,7 +93,7 @@ def ours(script: str, turns: Turns, seed: int, **settings: Any) -> Result:
 
 
 def theirs(algorithm: str, turns: Turns, seed: int, steps: int, matched: bool = False) -> Result:
-    """A peer on HalfCheetah, with its own defaults or with our PPO's."""
+    """A peer on HalfCheetah, with its own defaults or with our PPO's networks and the batches of `comparisons`."""
     import torch
     from peers import make_peer
 
@@ -101,7 +102,7 @@ def theirs(algorithm: str, turns: Turns, seed: int, steps: int, matched: bool = 
         our = importlib.import_module("ppo_continuous").Args()
         network = {"net_arch": [our.hidden_dim] * 2, "activation_fn": torch.nn.ReLU}
         settings = {"num_envs": 16, "n_steps": 128, "batch_size": 512, "policy_kwargs": network}
-        settings |= {"learning_rate": our.learning_rate, "gae_lambda": our.gae_lambda, "n_epochs": our.update_epochs}
+        settings |= {"learning_rate": our.learning_rate, "gae_lambda": our.gae_lambda, "n_epochs": 4}
     peer = make_peer(algorithm, CHEETAH, seed, **settings)
     turns.during(peer.env, steps)
     started = turns.clock()
@@ -135,25 +136,35 @@ def ours_to_score(task: str, goal: float, steps: int, seed: int) -> Result:
     with tempfile.TemporaryDirectory() as folder, silence():
         args = Args(env_id=task, total_timesteps=steps, seed=seed, run_dir=folder)
         summary = train(replace(args, eval_every=RACE_STEPS, eval_episodes=RACE_EPISODES), keep_going)
-    return {"solves/s": (scores[-1] >= goal) / summary["train_seconds"], "seconds": summary["train_seconds"]}
+    seconds = summary["train_seconds"]
+    return {"solves/s": (scores[-1] >= goal) / seconds, "seconds": seconds, "steps": summary["global_step"]}
 
 
-def theirs_to_score(algorithm: str, task: str, goal: float, our_seconds: float, seed: int) -> Result:
-    """SB3's PPO with RL Zoo's settings for the task, or SB3's SAC with its defaults."""
-    from peers import ZOO, Arrival, make_peer
+def theirs_to_score(peer: str, task: str, goal: float, our_seconds: float, seed: int) -> Result:
+    from racers import Arrival, make_racer
 
-    peer = make_peer(algorithm, task, seed, **ZOO[task] if algorithm == "ppo" else {"normalize": False})
-    arrival = Arrival(task, goal, RACE_EPISODES, every=RACE_STEPS, limit=PATIENCE * our_seconds)
-    peer.learn(10**9, callback=arrival)
-    return {"solves/s": 1 / arrival.seconds, "stopped": arrival.score < goal, "score": arrival.score}
+    arrival = Arrival(task, goal, RACE_EPISODES, every=RACE_STEPS, limit=PATIENCE[peer] * our_seconds)
+    with silence():
+        racer = make_racer(peer, task, seed)
+        arrival.start()
+        racer.learn(10**9, callback=lambda *_: arrival.goes_on(racer))
+    result = {"solves/s": 1 / arrival.seconds, "stopped": arrival.score < goal}
+    return result | {"score": arrival.score, "steps": racer.num_timesteps}
 
 
-def race(algorithm: str, task: str, seed: int) -> list[Result]:
-    goal, steps = GOALS[task]
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as fresh:
-        our = fresh.submit(measure, partial(ours_to_score, task, goal, steps), seed, 1).result()
-        their = fresh.submit(measure, partial(theirs_to_score, algorithm, task, goal, our["seconds"]), seed, 1).result()
-    return [our, their]
+def alone(side: Callable[..., Result], seed: int) -> Result:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        return fresh.submit(measure, side, seed, 1).result()
+
+
+@cache  # one run of ours races every peer
+def our_race(task: str, seed: int) -> Result:
+    return alone(partial(ours_to_score, task, *GOALS[task]), seed)
+
+
+def race(peer: str, task: str, seed: int) -> list[Result]:
+    our = our_race(task, seed)
+    return [our, alone(partial(theirs_to_score, peer, task, GOALS[task][0], our["seconds"]), seed)]
 
 
 def take_turns(sides: tuple[Callable[..., Result], ...], cores: int, seed: int) -> list[Result]:
@@ -172,7 +183,8 @@ def comparisons(scale: float) -> dict[str, tuple[Callable[..., Result], Callable
     ppo = partial(ours, "ppo_continuous", env_id=CHEETAH, total_timesteps=steps(50))
     trpo = partial(ours, "trpo", env_id=CHEETAH, total_timesteps=steps(50))
     hopper = partial(ppo, env_id="Hopper-v5", total_timesteps=steps(15))
-    shape: dict[str, Any] = {"num_envs": 16, "num_steps": 128, "num_minibatches": 4, "total_timesteps": steps(15)}
+    shape: dict[str, Any] = {"num_steps": 128, "num_minibatches": 4, "update_epochs": 4, "total_timesteps": steps(15)}
+    shape |= {"window": 1, "soap_dim": 0, "steer_kl": 0}  # the paper's PPO, which is what SB3 has
     return {
         "PPO / SB3, defaults": (ppo, partial(theirs, "ppo", steps=steps(6))),
         "TRPO / sb3-contrib, defaults": (trpo, partial(theirs, "trpo", steps=steps(6))),
@@ -198,15 +210,14 @@ def table_row(name: str, pairs: list[list[Result]]) -> str:
     marks = ["over " if second.get("stopped") and first[key] else "" for first, second in pairs]
     median = statistics.median(ratios)
     bound = "over " if any(mark and ratio <= median for mark, ratio in zip(marks, ratios, strict=True)) else ""
-    each = ", ".join(f"{mark}{ratio:.2f}" for mark, ratio in zip(marks, ratios, strict=True))
-    ratio = f"**{bound}{median:.2f}** ({each})"
+    ratio = f"**{bound}{median:.2f}** ({min(ratios):.2f} to {max(ratios):.2f})"
     return f"| {name} | {ratio} | {rates} | {both('in env', '{:.0%}'.format)} | {both('peak MB', '{:.0f}'.format)} |"
 
 
 def main(args: Args) -> None:
     jobs = {
-        f"PPO / {peer}, to {GOALS[task][0]:,} on {task}": partial(race, algorithm, task)
-        for task, (algorithm, peer) in product(GOALS, [("ppo", "RL Zoo's PPO"), ("sac", "SB3's SAC")])
+        f"PPO / {peer}, to {GOALS[task][0]:,} on {task}": partial(race, peer, task)
+        for task, peer in product(GOALS, PATIENCE)
     }
     for name, sides in comparisons(args.scale).items():
         jobs[name] = partial(take_turns, sides, 2 if "two cores" in name else 1)
@@ -220,7 +231,7 @@ def main(args: Args) -> None:
         results[name].append(chosen[name](seed))
         if args.record:
             args.record.write_text(json.dumps(kept | results) + "\n")
-    print("| Comparison | Speed ratio (each pair) | Steps/s, or time | In the env | Peak MB |\n|---|--:|--:|--:|--:|")
+    print("| Comparison | Speed ratio (range) | Steps/s, or time | In the env | Peak MB |\n|---|--:|--:|--:|--:|")
     for name, pairs in results.items():
         print(table_row(name, pairs))
 

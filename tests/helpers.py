@@ -64,6 +64,10 @@ def tiny(script, **settings):
     return toy(script) | shape | {"total_timesteps": 90, "eval_episodes": 2, "run_dir": "run"} | settings
 
 
+def unsteered(script):
+    return {"steer_kl": 0} if hasattr(script.Args, "steer_kl") else {}
+
+
 def flags(settings):
     return [f"--{name}={value}" for name, value in settings.items() if value is not None]
 
@@ -80,9 +84,8 @@ def parse(file, words):
 
 def brief(script, **settings):
     """Settings that are enough to learn a toy env."""
-    shape = (
-        {"num_envs": 16} if name_of(script) == grpo.SCRIPT else {"num_envs": 4, "num_steps": 32, "num_minibatches": 1}
-    )
+    shape = {"num_envs": 16} if name_of(script) == grpo.SCRIPT else {"num_envs": 4, "num_steps": 32}
+    shape |= {"num_minibatches": 1} if name_of(script) == trpo.SCRIPT else {}
     return shape | {"total_timesteps": 1200, "eval_episodes": 5, "gamma": 0.5, "learning_rate": 3e-3} | settings
 
 
@@ -125,6 +128,16 @@ def first_rollout(script, agent, args):
     if name_of(script) == grpo.SCRIPT:
         return script.collect_rollout(envs, agent, args, 0)
     return next(script.collect_rollouts(envs, agent, args, 0))
+
+
+def batch_of(script, agent, rollout, args):
+    """For the policy as it is now."""
+    if name_of(script) == grpo.SCRIPT:
+        return script.make_batch(agent, agent, rollout, args)
+    if name_of(script) == trpo.SCRIPT:
+        return script.make_batch(agent, rollout, args)
+    log_probs = script.action_log_probs(agent, rollout.observations, rollout.actions)
+    return script.make_batch(agent, rollout, log_probs, args)
 
 
 def rows(folder="run"):

@@ -16,9 +16,10 @@ import ppo_pixels
 # A name that several scripts define must be identical in all of them, except that each group here has its own form.
 APART = {
     "SCRIPT Args train upgraded check_args": [(grpo,), (ppo,), (trpo,), (hybrid,)],
-    "Agent Agent.__init__": [(grpo,), (ppo, hybrid), (trpo,)],
-    "Rollout Batch make_batch collect_rollouts make_envs": [(grpo,), (ppo, trpo), (hybrid,)],
-    "mlp update clipped_policy_loss ratio_metrics try_env saved_defaults": [(grpo,), (ppo, trpo, hybrid)],
+    "Rollout Batch make_batch collect_rollouts action_log_probs": [(grpo,), (ppo,), (trpo,), (hybrid,)],
+    "Agent Agent.__init__ try_env": [(grpo,), (ppo, hybrid), (trpo,)],
+    "make_envs": [(grpo,), (ppo, trpo), (hybrid,)],
+    "mlp update clipped_policy_loss ratio_metrics saved_defaults": [(grpo,), (ppo, trpo, hybrid)],
     "RunningMoments": [(grpo, ppo), (trpo, hybrid)],
     "longest_rollout": [(grpo, ppo, trpo), (hybrid,)],
 }
@@ -83,8 +84,9 @@ def test_every_script_has_all_of_the_shared_sections(script):
     source = Path(ppo.__file__).read_text()
     shared = {name for name, text in DEFINED[ppo].items() if text in source[source.index("= Networks =") :]}
     batched = ("NativeEnvs", "EnvPool", "random_play", "check_unchanged") * (script is hybrid)  # it cannot copy these
+    soap = ("Soap", "turned", "in_two_groups") * (script in (grpo, trpo))
     assert len(shared) > 100
-    assert {name for name in shared if not name.startswith(batched)} <= DEFINED[script].keys()
+    assert {name for name in shared if not name.startswith(batched + soap)} <= DEFINED[script].keys()
 
 
 def test_the_algorithm_comes_first(script):

@@ -27,7 +27,7 @@ def test_commands_are_valid():
     texts += [
         line
         for script in [*SCRIPTS, grpo_language, ppo_pixels]
-        for line in script.__doc__.splitlines()
+        for line in script.__doc__.replace("\\\n", " ").splitlines()
         if line.startswith("    python ")
     ]
     checked = 0

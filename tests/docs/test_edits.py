@@ -31,6 +31,7 @@ from helpers import (
     toy,
     train,
     trpo,
+    unsteered,
 )
 from torch import distributions
 from torch.testing import assert_close
@@ -132,14 +133,12 @@ def test_a_cosine_schedule():
 def test_a_scheduler_is_left_alone_without_annealing(script):
     built = "            scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 9)\n"
     copy = edited(script, (LOOP, built + LOOP), (RECORD, f"{INDENT}scheduler.step()\n{RECORD}"))
-    train(copy, anneal_lr=False, learning_rate=0.01)
+    train(copy, anneal_lr=False, learning_rate=0.01, **unsteered(script))
     assert rows()[2]["charts/learning_rate"] == pytest.approx(0.005 * (1 + math.cos(math.pi / 3)))
 
 
 def test_another_optimiser_is_saved_and_resumed():
-    copy = edited(
-        ppo, ("Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)", "RMSprop(agent.parameters())")
-    )
+    copy = edited(ppo, ("Soap(groups, args.learning_rate, args.soap_dim)", "torch.optim.RMSprop(groups)"))
     train(copy)
     before = checkpoint()["optimizer"]["state"][0]
     copy.train(copy.Args(resume="run", total_timesteps=150))
@@ -197,7 +196,7 @@ def test_curiosity_teaches_where_nothing_pays_and_survives_a_resume():
     scale = copy.normalize_rewards
     copy.normalize_rewards = lambda *given: seen.append(scale(*given)) or seen[-1]
     with warnings.catch_warnings(action="error"):
-        train(copy, wrappers="odd_envs:unpaid", update_epochs=1)
+        train(copy, wrappers="odd_envs:unpaid")
     assert all(0.1 < rewards.max() < 10 and rewards[rewards > 0].std() > 0.01 for rewards in seen)
     before = checkpoint()
     copy.train(copy.Args(resume="run"))
@@ -225,7 +224,7 @@ def test_a_new_field_of_the_batch_is_refreshed_with_the_advantages():
     copy = edited(ppo, (field, field + "    second: Tensor\n"), (built, built + ", tensor(2 * returns)"))
     minibatches, seen = copy.minibatches, []
     copy.minibatches = lambda batch, count: seen.append(batch) or minibatches(batch, count)
-    train(copy, total_timesteps=1)
+    train(copy, total_timesteps=1, update_epochs=2, recompute_adv=True)
     assert not torch.equal(seen[0].second, seen[-1].second)
     assert_close(seen[-1].second, 2 * seen[-1].returns)
 

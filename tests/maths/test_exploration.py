@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 def draws(policy, steps, global_step=0, **settings):
     torch.manual_seed(0)
-    explorer = ppo.Explorer(ppo.Args(total_timesteps=100, **settings))
+    explorer = ppo.Explorer(ppo.Args(total_timesteps=100, **{"noise_steps": 8} | settings))
     return torch.stack([explorer.sample(policy, global_step) for _ in range(steps)])
 
 
@@ -43,7 +43,7 @@ def test_each_action_still_has_the_policys_distribution():
 
 def test_the_noise_lasts_and_not_the_action():
     torch.manual_seed(0)
-    explorer = ppo.Explorer(ppo.Args())
+    explorer = ppo.Explorer(ppo.Args(noise_steps=8))
     first, second = (explorer.sample(ppo.Gaussian(torch.full((4, 1), mean), torch.zeros(1)), 0) for mean in (0.0, 5.0))
     assert (second - first)[3].item() == pytest.approx(5)
 
@@ -63,10 +63,10 @@ def test_rollouts_have_the_noise_that_the_flag_asks_for(script, noise_steps):
 def test_staggered_envs_reach_their_limit_at_different_times(vectorization, stagger):
     if vectorization == "envpool":
         pytest.importorskip("envpool")
-    shape = {"num_envs": 3, "num_steps": 4, "vectorization": vectorization, "stagger": stagger}
+    shape = {"num_envs": 3, "num_steps": 2, "window": 2, "vectorization": vectorization, "stagger": stagger}
     args = ppo.Args(env_id="MountainCarContinuous-v0", env_kwargs='{"max_episode_steps": 10}', **shape)
     envs = ppo.make_envs(args)
-    rollouts = list(islice(ppo.collect_rollouts(envs, ppo.make_agent(args), args, 0), 5))
+    rollouts = list(islice(ppo.collect_rollouts(envs, ppo.make_agent(args), args, 0), 10))
     envs.close()
     truncated = np.concatenate([rollout.truncated for rollout in rollouts])
     starts = [0, 4, 8] if stagger else [0, 0, 0]

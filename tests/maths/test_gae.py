@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import CONSTANT, SCRIPTS, WITH_CRITIC, grpo, hybrid, name_of, ppo, rows, toy, train
+from helpers import CONSTANT, SCRIPTS, WITH_CRITIC, batch_of, grpo, hybrid, name_of, ppo, rows, toy, train
 from numpy.testing import assert_allclose, assert_array_equal
 
 with_critic = pytest.mark.parametrize("script", WITH_CRITIC, ids=name_of)
@@ -57,7 +57,7 @@ def test_targets_bootstrap_from_the_final_observation_only_at_a_time_limit(scrip
     args, agent, rollouts = counter(script, num_steps=9, gae_lambda=1, norm_obs=False, norm_reward=False)
     agent.critic = torch.nn.Linear(2, 1)
     agent.critic.load_state_dict({"weight": torch.tensor([[100.0, 100.0]]), "bias": torch.zeros(1)})
-    batch = script.make_batch(agent, next(rollouts), args)
+    batch = batch_of(script, agent, next(rollouts), args)
     cut = 13 + 0.5 * 400  # V of the final observation (1, 3)
     assert_allclose(batch.returns.flatten(), [2, 2, 11 + 0.5 * (12 + 0.5 * cut), 12 + 0.5 * cut, cut, 21])
 
@@ -66,14 +66,14 @@ def test_targets_bootstrap_from_the_final_observation_only_at_a_time_limit(scrip
 def test_rewards_are_divided_by_the_spread_of_the_discounted_return(script):
     args, agent, rollouts = counter(script, num_steps=3, gae_lambda=1)
     agent.return_moments.update(np.array([-9.0, 9.0]))
-    returns = script.make_batch(agent, next(rollouts), args).returns.flatten()
+    returns = batch_of(script, agent, next(rollouts), args).returns.flatten()
     assert_allclose(returns, 2 / np.std([-9, 9, 1, 2.5]), rtol=1e-5)
 
 
 @with_critic
 def test_returns_that_barely_vary_give_way_to_the_typical_reward(script):
     args, agent, rollouts = counter(script, num_steps=3, gae_lambda=1)
-    assert_allclose(script.make_batch(agent, next(rollouts), args).returns.flatten(), 2 / np.mean([1, 2]), rtol=1e-5)
+    assert_allclose(batch_of(script, agent, next(rollouts), args).returns.flatten(), 2 / np.mean([1, 2]), rtol=1e-5)
 
 
 @with_critic
@@ -86,7 +86,8 @@ def test_reset_steps_are_not_counted(script):
 def test_critic_sees_past_the_time_limit(script):
     """Reward 1 for ever is worth 1 / (1 - 0.9) = 10. Treating the 5-step limit as the end would give under 4.1."""
     settings = {"gamma": 0.9, "norm_reward": False, "norm_obs": False, "total_timesteps": 1500}
-    train(script, **toy(script, CONSTANT), **settings, **({"reward_scaling": "none"} if script is hybrid else {}))
+    settings |= {"reward_scaling": "none", "update_epochs": 3} if script is hybrid else {}
+    train(script, **toy(script, CONSTANT), **settings)
     agent = script.load_agent("run")
     assert agent.critic(agent.normalize(np.ones(1))).item() == pytest.approx(10, abs=0.3)
 
@@ -115,5 +116,5 @@ def test_each_update_starts_from_the_policy_that_acted(script, monkeypatch):
 
     monkeypatch.setattr(kind, "sample", recording_sample)
     monkeypatch.setattr(script, "make_batch", checking_make_batch)
-    train(script)
+    train(script, **{"window": 1} if script in (ppo, hybrid) else {})
     assert len(checked) >= 3

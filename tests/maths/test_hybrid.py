@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
+    batch_of,
     checkpoint,
     first_rollout,
     flags,
@@ -102,7 +103,8 @@ def test_state_that_escapes_only_later_stops_the_run():
 def test_one_sample_without_scaling_is_ppo():
     names = "learning_rate", "gae_lambda", "gamma", "update_epochs", "num_minibatches", "hidden_dim", "norm_adv"
     settings = {name: getattr(ppo.Args, name) for name in names} | {"env_id": "Hopper-v5", "env_kwargs": "{}"}
-    train(ppo, **settings, stagger=False, noise_steps=1, run_dir="ppo")
+    settings["soap_dim"] = 0  # an eigenbasis magnifies the last digit's rounding
+    train(ppo, **settings, stagger=False, run_dir="ppo")
     train(hybrid, **settings, num_samples=1, reward_scaling="none", freeze_norm=False)
     assert_close(checkpoint()["agent"], checkpoint("ppo")["agent"], atol=1e-5, rtol=1e-4)
     for ours, theirs in zip(rows(), rows("ppo"), strict=True):
@@ -138,9 +140,9 @@ def test_tried_actions_train_the_actor_but_set_no_target_for_the_critic():
     args = hybrid.Args(**tiny(hybrid, norm_reward=False, reward_scaling="numpy:tanh"))
     agent = hybrid.make_agent(args)
     rollout = next(hybrid.collect_rollouts(hybrid.make_envs(args), agent, args, 0))
-    before = hybrid.make_batch(agent, rollout, args)
+    before = batch_of(hybrid, agent, rollout, args)
     rollout.outcomes[:, :, 1, -2] += 1
-    after = hybrid.make_batch(agent, rollout, args)
+    after = batch_of(hybrid, agent, rollout, args)
     assert torch.equal(before.returns, after.returns)
     assert (after.advantages[:, 1] > before.advantages[:, 1]).all()
 
@@ -151,7 +153,7 @@ def test_default_scaling_is_tanh_of_the_normalised_reward():
     rollout = next(hybrid.collect_rollouts(hybrid.make_envs(args), agent, args, 0))
     agent.return_moments.update(np.array([-20.0, 20.0]))
     expected = np.tanh(np.array([1, 2, 11, 12]) / np.std([-20, 20, 1, 2, 11, 12]))
-    assert_allclose(hybrid.make_batch(agent, rollout, args).returns.flatten(), expected, rtol=1e-5)
+    assert_allclose(batch_of(hybrid, agent, rollout, args).returns.flatten(), expected, rtol=1e-5)
 
 
 @pytest.mark.parametrize("unit", [1, 30, 1e6])
@@ -166,7 +168,7 @@ def test_a_batch_that_misses_the_rare_prize_is_not_magnified():
     args = hybrid.Args(**misleading("Raffle", chance=0), gamma=0)
     agent = hybrid.make_agent(args)
     agent.return_moments.update(np.tile([-100.0, 100.0], 10**5))  # as if earlier batches had seen prizes
-    assert hybrid.make_batch(agent, first_rollout(hybrid, agent, args), args).advantages.abs().max() < 0.011
+    assert batch_of(hybrid, agent, first_rollout(hybrid, agent, args), args).advantages.abs().max() < 0.011
 
 
 @pytest.mark.slow

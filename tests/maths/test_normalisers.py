@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
-from helpers import WITH_CRITIC, brief, grpo, misleading, name_of, ppo, rows, tiny, train, trpo
+from helpers import WITH_CRITIC, batch_of, brief, grpo, misleading, name_of, ppo, rows, tiny, train, trpo
 from torch.testing import assert_close
 
 
@@ -45,17 +45,17 @@ def test_a_late_rare_reward_keeps_its_order_and_make_batch_is_pure(script):
     agent = script.make_agent(args)
     rollout = next(script.collect_rollouts(script.make_envs(args), agent, args, 0))
     before = copy.deepcopy(agent.state_dict())
-    batch = script.make_batch(agent, rollout, args)
+    batch = batch_of(script, agent, rollout, args)
     targets, paid = batch.returns.flatten()[-8:], rollout.rewards[-1]
     assert targets[paid == 1].min() > 1.1 * targets[paid < 1].max() > 0
-    assert_close(script.make_batch(agent, rollout, args), batch, atol=0, rtol=0)
+    assert_close(batch_of(script, agent, rollout, args), batch, atol=0, rtol=0)
     assert_close(agent.state_dict(), before, atol=0, rtol=0)
 
 
 def test_one_huge_reward_among_many_small_ones_is_not_clipped():
     rewards = np.full((2000, 1), 1e-3)
     rewards[:2, 0], moments = [80, 100], ppo.RunningMoments()
-    scaled = ppo.normalize_rewards(rewards, ppo.Rollout(*[None] * 5, rewards > 0, [], []), moments)
+    scaled = ppo.normalize_rewards(rewards, ppo.Rollout(*[None] * 6, rewards > 0, [], []), moments)
     assert scaled[0, 0] / scaled[1, 0] == pytest.approx(0.8)
 
 

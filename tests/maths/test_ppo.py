@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from helpers import checkpoint, first_rollout, grpo, hybrid, name_of, ppo, rows, tiny, toy, train
+from helpers import batch_of, checkpoint, first_rollout, grpo, hybrid, name_of, ppo, rows, tiny, toy, train, unsteered
 from torch.testing import assert_close
 
 
@@ -47,7 +47,7 @@ def test_target_kl_ends_the_epochs():
 
 
 def test_learning_rate_falls_linearly(script):
-    train(script, learning_rate=0.01, total_timesteps=100)
+    train(script, learning_rate=0.01, total_timesteps=100, **unsteered(script))
     starts = [0] + [row["global_step"] for row in rows()[:-1]]
     assert [row["charts/learning_rate"] for row in rows()] == pytest.approx([0.01 * (1 - s / 100) for s in starts])
 
@@ -59,7 +59,7 @@ def gradients(script, **settings):
     torch.manual_seed(0)
     agent = script.make_agent(args)
     rollout, before = first_rollout(script, agent, args), copy.deepcopy(agent)
-    batch = script.make_batch(*[agent] * (1 + (script is grpo)), rollout, args)
+    batch = batch_of(script, agent, rollout, args)
     script.update(agent, torch.optim.SGD(agent.parameters(), 1), batch if script is grpo else rollout, args)
     return {name: before.get_parameter(name) - value for name, value in agent.named_parameters()}, batch
 
@@ -92,7 +92,7 @@ def test_later_epochs_use_the_new_critic_and_the_old_policy(monkeypatch, recompu
         return minibatches(batch, count)
 
     monkeypatch.setattr(ppo, "minibatches", watch)
-    first, optimizer = ppo.make_batch(agent, rollout, args), torch.optim.Adam(agent.parameters(), 0.01)
+    first, optimizer = batch_of(ppo, agent, rollout, args), torch.optim.Adam(agent.parameters(), 0.01)
     ppo.update(agent, optimizer, rollout, args)
     assert not torch.allclose(expected[0], expected[2], atol=1e-3)
     for epoch, batch in enumerate(seen):

@@ -103,7 +103,7 @@ def test_a_tilde_is_the_home_folder(script, monkeypatch, tmp_path):
 def test_numbers_out_of_range(script, cli):
     for field in fields(script.Args):
         if field.type is int:
-            for value in [-1] if field.name == "seed" else [0, -3]:
+            for value in [-1] if field.name in ("seed", "soap_dim") else [0, -3]:
                 refused(cli, script, {field.name: value}, f"{script.flag(field.name)} is {value}", "must be")
         elif field.type in (float, float | None):
             for value in "nan", "inf", "-20.0":

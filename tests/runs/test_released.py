@@ -52,6 +52,12 @@ def test_runs_resume_whole_with_their_settings_and_metric_names(script, release,
     now = checkpoint()["settings"]
     changed = {name for name, value in saved["settings"].items() if now[name] != value}
     assert changed <= {"total_timesteps", "resume", "run_dir", "vectorization", "reward_scaling"}
+    if script in (ppo, hybrid):
+        assert [now[name] for name in ("window", "soap_dim", "steer_kl", "hold_noise", "bound_coef")] == [1, 0, 0, 0, 0]
+        actor, critic = checkpoint()["optimizer"]["param_groups"]
+        (single,) = saved["optimizer"]["param_groups"]
+        assert actor["params"] + critic["params"] == single["params"]
+        assert (actor["lr"], actor["betas"]) == (critic["lr"], single["betas"])
     if release in ("format_1", "format_2"):
         assert (now.get("noise_steps", 1), now.get("stagger", False), now.get("freeze_norm", False)) == (1, 0, 0)
 

@@ -26,8 +26,8 @@ from PIL import Image
 
 CHARTS = {"global_step", "charts/episodic_return", "charts/episodic_length", "charts/SPS", "charts/learning_rate"}
 CHARTS |= {"charts/reward_per_step"}
-CLIPPED, CRITIC = "approx_kl old_approx_kl clipfrac ", "value_loss explained_variance "
-LOSSES = {grpo: CLIPPED, ppo: CLIPPED + CRITIC, hybrid: CLIPPED + CRITIC, trpo: CRITIC + "kl backtracks step_accepted"}
+CLIPPED, CRITIC = "approx_kl old_approx_kl clipfrac ", "value_loss explained_variance kl "
+LOSSES = {grpo: CLIPPED, ppo: CLIPPED + CRITIC, hybrid: CLIPPED + CRITIC, trpo: CRITIC + "backtracks step_accepted"}
 
 
 @pytest.mark.draws

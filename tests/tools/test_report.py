@@ -182,26 +182,26 @@ def test_our_runs_and_a_peers_go_in_one_report():
 
 def test_speed_reports_the_median_of_the_pairs_ratios():
     pairs = [[{"steps/s": a, "peak MB": 1}, {"steps/s": b, "peak MB": 2}] for a, b in [(10, 1), (40, 10), (30, 20)]]
-    assert speed.table_row("x", pairs) == "| x | **4.00** (10.00, 4.00, 1.50) | 30 / 10 |  | 1 / 2 |"
+    assert speed.table_row("x", pairs) == "| x | **4.00** (1.50 to 10.00) | 30 / 10 |  | 1 / 2 |"
 
 
 def test_speed_marks_a_stopped_peers_ratio_as_a_bound():
     def row(*peers):
         return speed.table_row("x", [[{"solves/s": 1}, {"solves/s": 1 / s, "stopped": s > 15}] for s in peers])
 
-    assert "**over 15.20** (8.00, over 15.20, over 15.40)" in row(8, 15.2, 15.4)
-    assert "**9.00** (8.00, 9.00, over 15.40)" in row(8, 9, 15.4)
+    assert "**over 15.20** (8.00 to 15.40)" in row(8, 15.2, 15.4)
+    assert "**9.00** (8.00 to 15.40)" in row(8, 9, 15.4)
 
 
 @needs_box2d
-@pytest.mark.parametrize("algorithm", ["ppo", "sac"])
+@pytest.mark.parametrize("peer", speed.PATIENCE)
 @pytest.mark.slow
-def test_a_race_ends_at_the_goal_or_at_the_limit(algorithm):
+def test_a_race_ends_at_the_goal_or_at_the_limit(peer):
     task = "LunarLanderContinuous-v3"
-    assert not speed.theirs_to_score(algorithm, task, goal=-1e9, our_seconds=0.001, seed=1)["stopped"]
-    stopped = speed.theirs_to_score(algorithm, task, goal=1e9, our_seconds=1e-9, seed=1)
+    assert not speed.theirs_to_score(peer, task, goal=-1e9, our_seconds=1e-9, seed=1)["stopped"]
+    stopped = speed.theirs_to_score(peer, task, goal=1e9, our_seconds=1e-9, seed=1)
     assert stopped["stopped"]
-    assert 1 / stopped["solves/s"] >= speed.PATIENCE * 1e-9
+    assert 1 / stopped["solves/s"] >= speed.PATIENCE[peer] * 1e-9
 
 
 def test_our_side_of_a_race_counts_only_if_it_arrives():
