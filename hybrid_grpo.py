@@ -103,8 +103,8 @@ class Args:
     """skip the remaining epochs once an epoch's KL from the old policy passes this"""
     update_epochs: int = 1
     """passes over each batch; more learns more per step and takes longer"""
-    num_minibatches: int = 4
-    """gradient steps per pass"""
+    num_minibatches: int | None = None
+    """gradient steps per pass; by default one for every 512 steps in the window, and at least 4"""
     learning_rate: float = 2e-3
     """the optimiser's step size; --steer-kl moves the actor's between 1/16 and 3 times this"""
     anneal_lr: bool = True
@@ -518,7 +518,7 @@ def update(agent: "Agent", optimizer: torch.optim.Optimizer, rollout: Rollout, a
         if epoch > 0 and args.recompute_adv:
             batch = make_batch(agent, rollout, old_log_probs, args)._replace(values=batch.values)  # for the value clip
         log_ratios = []
-        for part in minibatches(batch, args.num_minibatches):
+        for part in minibatches(batch, args.num_minibatches or max(4, len(batch.actions) // 512)):
             policy = agent.actor(part.observations)
             log_ratio = policy.log_prob(part.actions) - part.log_probs
             policy_loss = clipped_policy_loss(log_ratio.exp(), part.advantages, args.clip_coef)

@@ -1,4 +1,4 @@
-"""Set the recorded results beside published ones: the README's tables, and one picture.
+"""Set the recorded results beside published ones: the README's picture, and tables for docs/results.md.
 
 python benchmarks/published.py --out docs/published.png
 """
@@ -16,13 +16,16 @@ Scores = dict[str, dict[str, list[float]]]  # who -> task -> each seed's score, 
 
 RESULTS = Path(__file__).parent / "results"
 NAMES = {"ppo": "PPO", "trpo": "TRPO"}
+# Okabe and Ito's palette, which colour-blind readers can tell apart.
+COLOURS = {"PPO": "#0072B2", "TRPO": "#D55E00", "Tianshou's PPO": "#009E73", "RL Zoo's PPO": "#CC79A7"}
+COLOURS |= {"RL Zoo's TRPO": "#F0E442", "CleanRL's PPO": "#999999", "CleanRL's PPO, 8M steps": "#999999"}
 # docs/results.md gives each source, and says how it scores.
 PUBLISHED: dict[str, dict[str, dict[str, float]]] = {
     "full": {
         "CleanRL's PPO": {"HalfCheetah": 1443, "Hopper": 2383, "Humanoid": 716, "Walker2d": 2288},
-        "Tianshou's PPO": {"HalfCheetah": 5784, "Hopper": 2609, "Humanoid": 787, "Walker2d": 3589},
-        "RL Zoo's PPO": {"HalfCheetah": 5819, "Hopper": 2410, "Walker2d": 3479},
-        "RL Zoo's TRPO": {"HalfCheetah": 1785, "Hopper": 3618, "Walker2d": 4933},
+        "Tianshou's PPO": {"Ant": 3258, "HalfCheetah": 5784, "Hopper": 2609, "Humanoid": 787, "Walker2d": 3589},
+        "RL Zoo's PPO": {"Ant": 1327, "HalfCheetah": 5819, "Hopper": 2410, "Walker2d": 3479},
+        "RL Zoo's TRPO": {"Ant": 4982, "HalfCheetah": 1785, "Hopper": 3618, "Walker2d": 4933},
     },
     "control": {
         "CleanRL's PPO, 8M steps": {
@@ -43,7 +46,7 @@ class Args:
     """Print the tables, and draw the picture."""
 
     results: Path = RESULTS
-    """holds full.jsonl and control.jsonl, as report.py's --record writes them"""
+    """holds full.jsonl, control.jsonl and ablation.jsonl, as report.py's --record writes them"""
     out: Path = Path("published.png")
     """the picture"""
 
@@ -76,21 +79,30 @@ def tables(results: Path) -> list[str]:
     return texts
 
 
+def ablation(results: Path) -> str:
+    """A row for each change, the defaults first, with every seed's final return on each task."""
+    groups = group(read_source(results / "ablation.jsonl"))
+    tasks = sorted({task for task, _ in groups})
+    labels = sorted({label for _, label in groups}, key=lambda label: (label != "defaults", label))
+    cells = {key: ", ".join(str(round(final_score(run))) for run in runs) for key, runs in groups.items()}
+    rows = [[label, *(cells[task, label] for task in tasks)] for label in labels]
+    return markdown(["Experiment", *tasks], "|---|" + "---|" * len(tasks), rows)
+
+
 def draw(results: Path) -> Figure:
-    """A group of bars for each task. Ours are in colour, with a dot for each seed."""
+    """A group of bars for each task. Ours are solid, with a dot for each seed, and published ones hatched."""
     figure = Figure(figsize=(11, 5.5), layout="constrained")
     titles = "MuJoCo: final return", "DeepMind Control: return in training"
     for panel, name, title in zip(figure.subplots(1, 2), PUBLISHED, titles, strict=True):
         found = scores(results, name)
         tasks, height = list(found["PPO"]), 0.8 / len(found)
-        colours = iter(["C0", "C1"]), iter(["0.75", "0.55", "0.35", "0.88"])
         for i, (who, row) in enumerate(found.items()):
             places, is_published = (
                 [tasks.index(task) - 0.4 + (i + 0.5) * height for task in row],
                 who in PUBLISHED[name],
             )
             means, label = list(map(np.mean, row.values())), who if is_published else f"our {who}, 1M steps"
-            panel.barh(places, means, height, color=next(colours[is_published]), label=label)
+            panel.barh(places, means, height, color=COLOURS[who], hatch="///" * is_published, ec="white", label=label)
             for place, seeds in zip(places, () if is_published else row.values(), strict=False):
                 panel.plot(seeds, [place] * len(seeds), "k.", markersize=4)
         panel.set_yticks(range(len(tasks)), tasks)
@@ -100,7 +112,7 @@ def draw(results: Path) -> Figure:
 
 
 def main(args: Args) -> None:
-    print("\n".join(tables(args.results)), end="")
+    print("\n".join([*tables(args.results), ablation(args.results)]), end="")
     draw(args.results).savefig(args.out, dpi=90)
 
 

@@ -81,16 +81,15 @@ def test_tables_come_from_the_recorded_results():
     records = list(results.rglob("*.jsonl"))
     assert records
     for path in records:
-        assert report.table(report.group(report.read_source(path))) in docs, path.name
+        table = report.table(report.group(report.read_source(path)))
+        assert (published.ablation(results) if path.stem == "ablation" else table) in docs, path.name
+    assert all(table in docs for table in published.tables(results))
     for name, pairs in json.loads((results / "speed.json").read_text()).items():
         assert speed.table_row(name, pairs) in docs
 
 
 def test_the_readmes_figures_come_from_the_recorded_results():
     readme = " ".join((ROOT / "README.md").read_text().split())
-    tables = published.tables(published.RESULTS)
-    assert all(" ".join(table.split()) in readme for table in tables)
-
     races = json.loads((published.RESULTS / "speed.json").read_text())
     ratios = {
         name: np.median([a["solves/s"] / b["solves/s"] for a, b in races[name]]) for name in races if "Zoo" in name

@@ -105,6 +105,12 @@ def test_each_update_sees_the_last_rollouts(script, monkeypatch):
     assert_array_equal(seen[4][:32], seen[3][16:])
 
 
+@pytest.mark.parametrize(("num_steps", "expected"), [(16, 4), (1600, 6)])
+def test_a_larger_batch_gets_more_gradient_steps(num_steps, expected):
+    train(ppo, env_id="Pendulum-v1", env_kwargs="{}", num_steps=num_steps, total_timesteps=1, eval_episodes=1)
+    assert checkpoint()["optimizer"]["state"][0]["step"] == expected
+
+
 @both
 def test_the_actors_rate_follows_the_kl_within_its_limits(script):
     train(script, learning_rate=0.01, steer_kl=0.01, total_timesteps=600)
