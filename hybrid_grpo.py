@@ -15,7 +15,7 @@ Paper: Sane 2025, arXiv 2502.01652. Departures: rewards come from the simulator 
 and the additions of ppo_continuous.py, except --noise-steps and --stagger. Its observation statistics freeze halfway
 (--freeze-norm), and its batches are too small to be scaled one by one (--norm-adv).
 
-Shapes: T steps, N envs, B real steps in a batch (at most T * N), obs_dim and act_dim flat sizes.
+Shapes: T steps, N envs, B real steps in a batch (at most window * T * N), obs_dim and act_dim flat sizes.
 Discrete actions have no act_dim axis.
 K is the number of actions per state, and index 0 is the one taken.
 
@@ -109,9 +109,9 @@ class Args:
     """the optimiser's step size; --steer-kl moves the actor's between 1/16 and 3 times this"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0 over the run"""
-    gamma: float = 0.995
+    gamma: float = 0.993
     """discount per step; nearer 1 looks further ahead"""
-    gae_lambda: float = 0.88
+    gae_lambda: float = 0.92
     """0 trusts the critic (less noise), 1 trusts the rewards that followed (less bias)"""
     num_envs: int = 4
     """envs played side by side"""

@@ -17,7 +17,7 @@ Also added: observations and rewards are normalised, time limits bootstrap, grad
 LayerNorm (--critic-norm), the more joints a body has, the less noise each starts with (--init-log-std), and the envs'
 episodes are put out of step (--stagger).
 
-Shapes: T steps, N envs, B real steps in a batch (at most T * N), obs_dim and act_dim flat sizes.
+Shapes: T steps, N envs, B real steps in a batch (at most window * T * N), obs_dim and act_dim flat sizes.
 Discrete actions have no act_dim axis.
 
 Read from `train` to the end of Update, which is the whole algorithm. Until Networks, know that `agent.normalize`
@@ -105,9 +105,9 @@ class Args:
     """the optimiser's step size; --steer-kl moves the actor's between 1/16 and 3 times this"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0 over the run"""
-    gamma: float = 0.995
+    gamma: float = 0.993
     """discount per step; nearer 1 looks further ahead"""
-    gae_lambda: float = 0.88
+    gae_lambda: float = 0.92
     """0 trusts the critic (less noise), 1 trusts the rewards that followed (less bias)"""
     num_envs: int = 16
     """envs played side by side"""

@@ -40,7 +40,7 @@ SOLVED = 475
 GOALS = {CHEETAH: (4000, 1_000_000), "LunarLanderContinuous-v3": (200, 500_000)}  # the score, and our run's length
 RACE_EPISODES = 5
 RACE_STEPS = 10_000  # between one scoring and the next, on both sides
-FIRST_SEED = 301  # tuning used lower ones
+FIRST_SEED = 311  # tuning used lower ones
 # Each peer is stopped at this many times our time.
 PATIENCE = {"RL Zoo's PPO": 26, "SBX's PPO": 3, "SBX's SAC": 3, "rl-games": 3, "SB3's SAC": 3}
 
