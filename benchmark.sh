@@ -26,10 +26,10 @@ quick   ppo          ppo_continuous  MountainCarContinuous-v0 --total-timesteps 
 quick   trpo         trpo            MountainCarContinuous-v0 --total-timesteps 200000
 quick   ppo          ppo_continuous  Taxi-v4              --total-timesteps 200000 --action-mask --eval-episodes 200
 
-landers ppo          ppo_continuous  LunarLander-v3       --total-timesteps 500000
-landers trpo         trpo            LunarLander-v3       --total-timesteps 500000
-landers ppo          ppo_continuous  LunarLanderContinuous-v3 --total-timesteps 500000
-landers trpo         trpo            LunarLanderContinuous-v3 --total-timesteps 500000
+landers ppo          ppo_continuous  LunarLander-v3       --total-timesteps 500000 $pool
+landers trpo         trpo            LunarLander-v3       --total-timesteps 500000 $pool
+landers ppo          ppo_continuous  LunarLanderContinuous-v3 --total-timesteps 500000 $pool
+landers trpo         trpo            LunarLanderContinuous-v3 --total-timesteps 500000 $pool
 landers ppo          ppo_continuous  BipedalWalker-v3     --total-timesteps 500000 $pool
 
 early   ppo-200k     ppo_continuous  HalfCheetah-v5       --total-timesteps 200000 $pool

@@ -98,7 +98,7 @@ class Args:
     """0 trusts the critic (less noise), 1 trusts the rewards that followed (less bias)"""
     num_envs: int = 16
     """envs played side by side"""
-    num_steps: int = 64
+    num_steps: int = 128
     """steps per env in each iteration"""
     stagger: bool = False
     """restart the envs in turn, so that every rollout holds all stages of an episode, but fewer of its last rewards"""
