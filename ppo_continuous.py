@@ -1291,11 +1291,13 @@ class Run(ExitStack):
         key, label = (
             ("charts/episodic_return", "return") if has_returns else ("charts/reward_per_step", "reward per step")
         )
-        rows = [row for row in rows if key in row]
+        points = [(row["global_step"], row[key]) for row in rows if key in row]
+        size = len(points) // 100 + 1  # a long run's rows are averaged, since each may hold a single episode
+        smooth = [np.mean(points[start : start + size], 0) for start in range(0, len(points), size)]
         with matplotlib.rc_context({"font.size": 20, "text.parse_math": False, "axes.grid": True}):
             figure = matplotlib.figure.Figure((12.8, 7.2), dpi=125, layout="constrained")
             axes = figure.subplots()
-            axes.plot([row["global_step"] for row in rows], [row[key] for row in rows], ".-", linewidth=3)
+            axes.plot(*np.transpose(smooth), ".-", linewidth=3)
             axes.set(title=f"{self.args.exp_name} on {self.args.env_id}", xlabel="steps", ylabel=f"{label} in training")
             axes.xaxis.set_major_formatter(matplotlib.ticker.EngFormatter(sep=""))
             figure.savefig(self.folder / "curve.png")
