@@ -142,6 +142,21 @@ def test_noise_is_held_up_in_proportion(settings, remaining, expected):
     assert actor.log_std.exp().tolist() == pytest.approx(expected)
 
 
+@both
+def test_training_holds_the_noise(script, monkeypatch):
+    update, seen = script.update, []
+
+    def silencing_update(agent, *others):
+        seen.append(agent.actor.log_std.item())
+        metrics = update(agent, *others)
+        agent.actor.log_std.data -= 5
+        return metrics
+
+    monkeypatch.setattr(script, "update", silencing_update)
+    train(script, env_id="Pendulum-v1", env_kwargs="{}", total_timesteps=128)
+    assert_allclose(np.exp(seen), [1, 0.75, 0.5, 0.25], rtol=1e-5)
+
+
 def test_only_a_mean_past_a_real_bound_is_penalised():
     space = gym.spaces.Box(np.float32([-5, 0, -np.inf]), np.float32([5, 1, np.inf]))
     policy = ppo.Gaussian(torch.tensor([[0.9, -3, 9], [1.5, 1, -9]]), torch.zeros(3))

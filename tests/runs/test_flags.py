@@ -37,7 +37,15 @@ RUN_FLAGS |= {
 }
 OTHER_VALUES = {"advantage": "zscore", "reward_scaling": "none", "target_kl": 1e-6, "ent_coef": 0.1, "clip_coef": 0.01}
 OTHER_VALUES |= {"max_grad_norm": 0.01, "backtrack_iters": 1, "cg_iters": 1, "total_timesteps": 200, "n_groups": 1}
-OTHER_VALUES |= {"cg_stride": 1, "init_log_std": -2.0}
+OTHER_VALUES |= {
+    "cg_stride": 1,
+    "init_log_std": -2.0,
+    "window": 2,
+    "soap_dim": 2,
+    "steer_kl": 1e-9,
+    "num_minibatches": 3,
+}
+TESTED_IN_MATHS = {"max_zscore", "noise_steps", "hold_noise", "bound_coef"}  # these act only in special cases
 OTHER_VALUES |= {"loss_mean": "episode", "clip_coef_high": 1e-4, "kl_coef": 1.0}
 
 
@@ -48,9 +56,11 @@ def test_each_flag_changes_the_result(script):
         base |= {"env_id": "InvertedPendulum-v5", "env_kwargs": "{}"}
     if script is hybrid:  # rewards whose scale is not 1 already
         base |= toy(script, bonus=2)
+    if script in (ppo, hybrid):  # some flags act between epochs, or after a whole window
+        base |= {"update_epochs": 2, "window": 2}
     train(script, **base)
     for field in fields(script.Args):
-        if field.name not in RUN_FLAGS | {"max_zscore", "noise_steps"}:  # see test_grpo_variants and test_exploration
+        if field.name not in RUN_FLAGS | TESTED_IN_MATHS:
             value = base.get(field.name, field.default)
             other = OTHER_VALUES.get(field.name) or (not value if field.type is bool else None)
             if other is None:

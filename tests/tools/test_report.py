@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import imageio.v3 as imageio
@@ -197,9 +198,11 @@ def test_speed_marks_a_stopped_peers_ratio_as_a_bound():
 @pytest.mark.parametrize("peer", speed.PATIENCE)
 @pytest.mark.slow
 def test_a_race_ends_at_the_goal_or_at_the_limit(peer):
-    task = "LunarLanderContinuous-v3"
-    assert not speed.theirs_to_score(peer, task, goal=-1e9, our_seconds=1e-9, seed=1)["stopped"]
-    stopped = speed.theirs_to_score(peer, task, goal=1e9, our_seconds=1e-9, seed=1)
+    def race(goal):  # in a process of its own, since JAX's threads would hang the forks of later tests
+        return speed.alone(partial(speed.theirs_to_score, peer, "LunarLanderContinuous-v3", goal, 1e-9), seed=1)
+
+    assert not race(goal=-1e9)["stopped"]
+    stopped = race(goal=1e9)
     assert stopped["stopped"]
     assert 1 / stopped["solves/s"] >= speed.PATIENCE[peer] * 1e-9
 
