@@ -18,9 +18,8 @@ def native(**kwargs):
 def test_the_batched_form_trains_and_the_single_form_scores(script, discrete, monkeypatch):
     calls, step = [], batched_envs.One.step
     monkeypatch.setattr(batched_envs.One, "step", lambda env, action: calls.append(1) or step(env, action))
-    assert (
-        train(script, **native(pay=3, discrete=discrete), **brief(script), log_info="total")["eval_return_mean"] == 15
-    )
+    settings = brief(script, log_info="total") | ({"num_steps": 16} if script is ppo else {})  # its steps are smaller
+    assert train(script, **native(pay=3, discrete=discrete), **settings)["eval_return_mean"] == 15
     assert len(calls) < 500  # the checks and the evaluation, beside 1,200 steps of training
     assert rows()[-1]["charts/episodic_return"] > 12
     assert all(row["charts/total"] == pytest.approx(row["charts/episodic_return"]) for row in rows())

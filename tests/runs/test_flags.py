@@ -40,7 +40,6 @@ OTHER_VALUES |= {"max_grad_norm": 0.01, "backtrack_iters": 1, "cg_iters": 1, "to
 OTHER_VALUES |= {
     "cg_stride": 1,
     "init_log_std": -2.0,
-    "window": 2,
     "soap_dim": 2,
     "steer_kl": 1e-9,
     "num_minibatches": 3,

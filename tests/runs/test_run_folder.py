@@ -64,7 +64,16 @@ def test_the_curve_shows_the_whole_run_even_if_no_episode_has_ended(length, key,
 def test_a_long_curve_is_averaged(monkeypatch):
     figures = []
     monkeypatch.setattr(Figure, "savefig", lambda figure, _: figures.append(figure))
-    train(ppo, **toy(ppo, length=999), num_steps=1, num_minibatches=1, total_timesteps=204, eval_episodes=1)
+    train(
+        ppo,
+        env_id="Pendulum-v1",
+        env_kwargs="{}",
+        stagger=False,
+        num_steps=1,
+        num_minibatches=1,
+        total_timesteps=204,
+        eval_episodes=1,
+    )
     points = [[row["global_step"], row["charts/reward_per_step"]] for row in rows()]
     pairs = [[(a + b) / 2 for a, b in zip(*points[i : i + 2], strict=True)] for i in range(0, 102, 2)]
     assert figures[-1].axes[0].lines[0].get_xydata().tolist() == pairs
