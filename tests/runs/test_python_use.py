@@ -92,7 +92,7 @@ def test_a_run_whose_wrapper_has_no_name_opens_when_that_is_given_again(wrapper)
 def test_exported_agents_act_as_the_agent_does(script, actions):
     import onnxruntime
 
-    train(script, **toy(script, observations="offset", actions=actions), total_timesteps=400)
+    train(script, **toy(script, observations="offset", actions=actions), total_timesteps=1200)
     agent = script.load_agent("run")
     observations = np.random.default_rng(0).uniform(999, 1002, (40, 2)).astype(np.float32)
     expected = np.array([agent.act(observation) for observation in observations])
