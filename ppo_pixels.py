@@ -121,7 +121,13 @@ class Args:
     sticky_actions: bool = False
     """make an Atari game repeat the last action on a quarter of the frames, even if its id does not"""
     noop_max: int = 30
-    """an Atari game that skips no frames starts with FIRE and fewer than this many idle frames"""
+    """an Atari game that skips no frames starts with fewer than this many idle frames"""
+    use_fire_reset: bool = True
+    """such a game also starts with FIRE"""
+    maxpool: bool = True
+    """in such a game, a pixel takes the larger of its last two values"""
+    episodic_life: bool = False
+    """start an Atari game anew when a life is lost, so that returns are those of its first life"""
     fallback_limit: int | None = None
     """cut episodes at this many steps if the env has no time limit; by default they run to their end"""
     check_env: bool = True
@@ -737,7 +743,9 @@ def make_env(args: Args, **keywords: Any) -> gym.Env:
         env = wrapper(env)
     env.set_wrapper_attr("strict_observations", args.check_env)  # for wrappers that flatten, as memory_traces does
     if shows_every_frame(env):
-        env = RandomStart(env, args.noop_max)
+        env = RandomStart(env, args.noop_max, args.use_fire_reset)
+    if args.episodic_life and emulator(env):
+        env = OneLife(env)
     if args.fallback_limit and not time_limit(env):
         env = gym.wrappers.TimeLimit(env, args.fallback_limit)
     return env
@@ -789,15 +797,15 @@ def idle_action(env: gym.Env) -> Any:
 class RandomStart(gym.Wrapper):
     """A game with no sticky actions or random skips would always play alike, and the agent could learn it by heart."""
 
-    def __init__(self, env: gym.Env, noop_max: int) -> None:
+    def __init__(self, env: gym.Env, noop_max: int, fires: bool) -> None:
         super().__init__(env)
-        self.noop_max = noop_max
+        self.noop_max, self.fires = noop_max, fires
         self.shows_every_frame = True  # tells `Reader` to skip frames
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
         observation, info = self.env.reset(seed=seed, options=options)
         fire = sys.modules["ale_py"].Action.FIRE
-        if fire in emulator(self).getMinimalActionSet():
+        if self.fires and fire in emulator(self).getMinimalActionSet():
             emulator(self).act(fire)
         for _ in range(self.np_random.integers(max(1, self.noop_max))):
             observation, _, terminated, truncated, info = self.env.step(idle_action(self))
@@ -806,10 +814,17 @@ class RandomStart(gym.Wrapper):
         return observation, info
 
 
+class OneLife(gym.Wrapper):
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
+        lives = emulator(self).lives()
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        return observation, reward, terminated or emulator(self).lives() < lives, truncated, info
+
+
 def make_envs(args: Args) -> gym.vector.VectorEnv:
     """`num_envs` copies. In both modes, the step after an episode's last one resets that copy."""
     with make_env(args) as env:  # the emulator makes a screen grey much faster, which is right if no wrapper sees it
-        layers = set(re.findall(r"<(\w+)<", str(env))) - {"RandomStart", "TimeLimit", "OrderEnforcing"}
+        layers = set(re.findall(r"<(\w+)<", str(env))) - {"RandomStart", "OneLife", "TimeLimit", "OrderEnforcing"}
         is_bare = layers <= {"PassiveEnvChecker", "AtariEnv"} and env.spec and "game" in env.spec.kwargs
     keywords = {"obs_type": "grayscale"} if is_bare and not args.color else {}
     copies = [lambda: PartsEnv(make_env(args, **keywords), args)] * args.num_envs
@@ -893,6 +908,7 @@ class Reader:
         self.vector_dim = sum(gym.spaces.flatdim(space) for space in self.vectors.values())
         self.flickers = env.has_wrapper_attr("shows_every_frame")
         self.skip = args.frame_skip or (4 if self.flickers else 1)
+        self.pools = args.maxpool and self.flickers and self.skip > 1
 
     def parts_space(self) -> gym.spaces.Tuple:
         boxes = [gym.spaces.Box(0, 1, image.shape, image.dtype) for image in self.images.values()]  # bounds are unused
@@ -912,7 +928,7 @@ class Reader:
 
     def pooled(self, parts: list[np.ndarray], previous: list[np.ndarray] | None) -> list[np.ndarray]:
         """Atari draws some things only on every other frame, so a pixel takes the larger of its last two values."""
-        if self.flickers and self.skip > 1 and previous is not None:
+        if self.pools and previous is not None:
             for index in range(len(self.images)):
                 parts[index] = np.maximum(parts[index], previous[index])
         return parts
@@ -1410,10 +1426,11 @@ def upgraded_settings(old: dict[str, Any]) -> dict[str, Any]:
         if emulator(env) is None or env.spec is None:
             return settings | {"fallback_limit": 27_000}
         name = env.spec.kwargs["game"].title().replace("_", "")
-    settings |= {"frame_stack": keywords.pop("stack_num", 4), "frame_skip": keywords.pop("frameskip", None)}
-    settings |= {"noop_max": keywords.pop("noop_max", 30), "stack_padding": "zero"}
-    ignored = "img_height", "img_width", "grayscale", "repeat_action_probability", "reward_clipping", "num_threads"
-    keywords = {key: value for key, value in keywords.items() if key not in ignored}
+    settings |= {"frame_stack": keywords.get("stack_num", 4), "frame_skip": keywords.get("frameskip")}
+    now_flags = "noop_max", "use_fire_reset", "maxpool", "episodic_life"
+    settings |= {key: keywords[key] for key in now_flags if key in keywords} | {"stack_padding": "zero"}
+    of_game = "max_num_frames_per_episode", "full_action_space", "continuous", "continuous_action_threshold"
+    keywords = {key: keywords[key] for key in of_game if key in keywords}
     if f"{name}NoFrameskip-v4" in gym.registry:
         return settings | {"env_id": f"{name}NoFrameskip-v4", "env_kwargs": json.dumps(keywords)}
     keywords |= {"frameskip": 1, "repeat_action_probability": 0.25 * old["sticky_actions"]}
@@ -1423,9 +1440,7 @@ def upgraded_settings(old: dict[str, Any]) -> dict[str, Any]:
 def upgraded_states(states: list[dict], args: Args) -> dict[str, Any]:
     """The same function in today's network. What it never saw, a fourth channel or an edge, gets weights of 0."""
     old, adam, muon = states
-    gone = "maxpool", "use_fire_reset", "episodic_life", "life_loss_info"  # such a run opens with other --env-kwargs
-    keywords = {key: value for key, value in env_keywords(args).items() if key not in gone}
-    with make_env(replace(args, env_kwargs=json.dumps(keywords))) as env, seeded(0):
+    with make_env(args) as env, seeded(0):
         agent, is_game = Agent(env, args), emulator(env) is not None
     (image,), (encoder,) = agent.reader.images.values(), agent.trunk.encoders
     depth, size = old["trunk.0.weight"].shape[1] // args.frame_stack, args.image_size
@@ -1563,8 +1578,8 @@ def check_env(env: gym.Env, args: Args) -> None:
         raise UsageError(f"cannot take the actions {space} as they are: try --wrappers mixed_actions:Flat")
     if not any(is_image(part, alone=not path) for path, part in leaves(env.observation_space)):
         raise UsageError(f"{args.env_id} observes {env.observation_space}, which has no image: use ppo_continuous.py")
-    if args.sticky_actions and emulator(env) is None:
-        raise UsageError("--sticky-actions is for Atari games only")
+    if (args.sticky_actions or args.episodic_life) and emulator(env) is None:
+        raise UsageError("--sticky-actions is for Atari games only, and so is --episodic-life")
     if args.sticky_actions and env_keywords(args).get("repeat_action_probability", 0.25) != 0.25:
         raise UsageError("--sticky-actions conflicts with the repeat_action_probability in --env-kwargs")
     if args.check_env and (env.has_wrapper_attr("obs_rms") or env.has_wrapper_attr("return_rms")):
@@ -1643,6 +1658,7 @@ def saved_defaults(args: Args) -> tuple[Args, set[str]]:
     """The defaults that --resume, --evaluate or --init-from brings, and the names of those that must not change."""
     free = {"cuda", "fallback_limit", "eval_episodes", "eval_deterministic", "log_info", "capture_video", "render"}
     of_env = {"env_id", "env_kwargs", "wrappers", "sticky_actions", "noop_max", "frame_skip"}
+    of_env |= {"use_fire_reset", "maxpool", "episodic_life"}
     if args.resume:
         free |= {"resume", "run_dir", "total_timesteps", "eval_every", "max_memory_gb"}
         return load_args(args.resume), vars(args).keys() - free - {"track", "wandb_project_name", "wandb_entity"}

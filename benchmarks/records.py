@@ -88,8 +88,9 @@ def ended_early(run: Record) -> bool:
 
 
 def comparable(settings: dict[str, Any]) -> dict[str, Any]:
-    """Those that matter. A main script fills in what an earlier release of it did not save."""
-    if settings.get("script") in SCRIPTS:
+    """Those that matter. A script fills in what an earlier release of it did not save."""
+    # An unnumbered folder of ppo_pixels.py, which lacks check_env, is left as it is: converting it would open its env.
+    if settings.get("script") in SCRIPTS or (settings.get("script") == "ppo_pixels" and "check_env" in settings):
         script = importlib.import_module(settings["script"])
         saved = script.upgraded({"script": script.SCRIPT, "settings": settings})["settings"]
         settings = script.plain_settings(script.Args()) | saved

@@ -51,14 +51,28 @@ def test_a_wrapper_sees_the_screen_in_colour_and_the_agent_sees_its_result():
     assert (negative.int() + plain - 255).abs().max() <= 1
 
 
-def test_the_frames_are_those_of_ales_vector_env():
+@pytest.mark.parametrize("keywords", [{}, {"maxpool": False}, {"use_fire_reset": False}], ids=str)
+def test_the_frames_are_those_of_ales_vector_env(keywords):
     """Space Invaders draws its shots on every other frame, and so shows a missing maximum."""
     settings = ONE | {"env_id": "SpaceInvadersNoFrameskip-v4", "noop_max": 0, "image_size": 42, "num_steps": 80}
-    _, _, rollout = first_rollout(settings)
-    theirs = ale_py.AtariVectorEnv("space_invaders", 1, img_height=42, img_width=42, noop_max=0, num_threads=1)
+    _, _, rollout = first_rollout(settings | keywords)
+    sizes = {"img_height": 42, "img_width": 42}
+    theirs = ale_py.AtariVectorEnv("space_invaders", 1, noop_max=0, num_threads=1, **sizes, **keywords)
     theirs.reset(seed=0)
     frames = np.array([theirs.step(action.numpy())[0][0, -1] for action in rollout.actions])
     assert np.abs(rollout.stacks[0][1:, 0, ..., -1].int().numpy() - frames).max() <= 1
+
+
+def test_episodic_life_ends_and_restarts_a_game_where_ales_vector_env_does():
+    keywords = {"noop_max": 0, "episodic_life": True}
+    ours = pixels.make_envs(pixels.Args(env_id="BreakoutNoFrameskip-v4", num_envs=1, **keywords))
+    theirs = ale_py.AtariVectorEnv("breakout", 1, num_threads=1, **keywords)
+    ends = []
+    for envs in ours, theirs:
+        envs.reset(seed=0)
+        ends.append([step for step in range(80) if envs.step(np.array([1]))[2][0]])
+    assert ends[0] == ends[1] != []
+    assert ours.envs[0].unwrapped.ale.lives() == 5
 
 
 def test_act_on_the_plain_game_sees_what_training_saw():

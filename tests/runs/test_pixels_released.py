@@ -81,10 +81,14 @@ def test_an_atari_run_keeps_the_game_that_it_had(changes, game, sticky, frames, 
     assert (env.ale.getFloat("repeat_action_probability"), env.reader.skip) == (sticky, frames)
 
 
-def test_a_keyword_of_ales_vector_env_is_named_and_can_be_dropped():
-    saved = checkpoint(PONG)
-    saved["settings"]["env_kwargs"] = '{"maxpool": false}'
-    torch.save(saved, "old.pt")
-    with pytest.raises(pixels.UsageError, match="maxpool"):
-        pixels.load_agent("old.pt")
-    pixels.load_agent("old.pt", env_kwargs="{}")
+def test_a_run_with_keywords_of_ales_vector_env_resumes_with_them():
+    shutil.copytree(PONG, "run")
+    saved = checkpoint()
+    flags = {"maxpool": False, "use_fire_reset": False, "episodic_life": True}
+    of_game = {"max_num_frames_per_episode": 400}
+    saved["settings"]["env_kwargs"] = json.dumps(flags | of_game | {"life_loss_info": True, "batch_size": 0})
+    torch.save(saved, "run/checkpoint.pt")
+    train({"resume": "run", "total_timesteps": saved["global_step"] + 1, "eval_episodes": 1})
+    now = checkpoint()
+    assert now["global_step"] > saved["global_step"]
+    assert now["settings"].items() >= (flags | {"env_kwargs": json.dumps(of_game)}).items()

@@ -147,6 +147,7 @@ def test_a_nan_is_named_and_the_checkpoint_stands(cli, fault):
         ({"env_kwargs": "[1]"}, "--env-kwargs must be a JSON object"),
         ({"env_kwargs": '{"repeat_action_probability": 0}', "sticky_actions": True}, "--sticky-actions conflicts"),
         (LAMP | {"sticky_actions": True}, "--sticky-actions is for Atari"),
+        (LAMP | {"episodic_life": True}, "so is --episodic-life"),
         (LAMP | {"wrappers": "image_envs:as_fractions"}, "declare its true type"),
         (LAMP | {"wrappers": "gymnasium.wrappers:NormalizeReward"}, "drop NormalizeObservation"),
         (LAMP | {"num_steps": 100_000}, "raise --max-memory-gb"),
