@@ -52,6 +52,9 @@ control ppo          ppo_continuous  shimmy:dm_control/pendulum-swingup-v0
 control ppo          ppo_continuous  shimmy:dm_control/reacher-hard-v0
 control ppo          ppo_continuous  shimmy:dm_control/walker-walk-v0
 
+noise   free-noise   ppo_continuous  HalfCheetah-v5       --no-hold-noise $pool
+noise   free-noise   ppo_continuous  shimmy:dm_control/pendulum-swingup-v0 --no-hold-noise
+
 hybrid  hybrid-grpo  hybrid_grpo     Reacher-v5           $scarce --num-samples 8
 hybrid  norm-adv     hybrid_grpo     Reacher-v5           $scarce --num-samples 8 --norm-adv
 hybrid  plain-ppo    ppo_continuous  Reacher-v5           $scarce
@@ -98,7 +101,7 @@ PARTS
 usage() {
     cat <<'USAGE'
 Usage: ./benchmark.sh [options] [-- flags for every run]        or: sbatch --array=0-N benchmark.sh [the same]
-  --set NAME       quick (default), landers, early, full, control, ablation, variants, hybrid, pong, atari, or all
+  --set NAME       quick (default), landers, early, full, control, ablation, noise, variants, hybrid, pong, atari, or all
   --rows REGEX     only the rows whose NAME/TASK matches, such as 'ppo/(Hopper|Walker)'
 Or, for an experiment of your own:
   --script FILE    such as ppo_continuous.py, or your edited copy
@@ -113,7 +116,7 @@ With either:
   --dry-run        print each run's array index and command, and run nothing
 Finished runs are skipped and interrupted ones resumed, unless their settings differ from the command's.
 Set PYTHON to choose the interpreter. Rows with --vectorization envpool need EnvPool, the landers Box2D, the control
-set dm_control and shimmy, and pong and atari ale-py.
+and noise sets dm_control and shimmy, and pong and atari ale-py.
 USAGE
 }
 
