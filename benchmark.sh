@@ -52,8 +52,8 @@ control ppo          ppo_continuous  shimmy:dm_control/pendulum-swingup-v0
 control ppo          ppo_continuous  shimmy:dm_control/reacher-hard-v0
 control ppo          ppo_continuous  shimmy:dm_control/walker-walk-v0
 
-noise   free-noise   ppo_continuous  HalfCheetah-v5       --no-hold-noise $pool
-noise   free-noise   ppo_continuous  shimmy:dm_control/pendulum-swingup-v0 --no-hold-noise
+noise   free-noise-1m ppo_continuous  HalfCheetah-v5       --no-hold-noise $pool
+noise   free-noise-1m ppo_continuous  shimmy:dm_control/pendulum-swingup-v0 --no-hold-noise
 
 hybrid  hybrid-grpo  hybrid_grpo     Reacher-v5           $scarce --num-samples 8
 hybrid  norm-adv     hybrid_grpo     Reacher-v5           $scarce --num-samples 8 --norm-adv
