@@ -67,12 +67,15 @@ def test_a_run_resumes_on_either_device(script, began_on_gpu):
 
 def test_a_run_from_a_gpu_opens_on_a_machine_with_none(script):
     score = train(script, cuda=True)["eval_return_mean"]
-    no_gpu = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": f"{ROOT / 'tests'}:{os.getenv('PYTHONPATH', '')}"}
+    no_gpu = os.environ | {
+        "CUDA_VISIBLE_DEVICES": "",
+        "PYTHONPATH": f"{ROOT / 'tests/toys'}:{os.getenv('PYTHONPATH', '')}",
+    }
     assert f"mean return {script.digits(score)} " in python(script.__file__, "--evaluate", "run", env=no_gpu).stdout
 
 
 def test_format_1_run_folders_open_on_a_gpu(script):
-    shutil.copytree(ROOT / "tests/format_1" / script.SCRIPT, "run")
+    shutil.copytree(ROOT / "tests/released/format_1" / script.SCRIPT, "run")
     on_cpu = script.train(script.Args(evaluate="run"))
     assert script.train(script.Args(evaluate="run", cuda=True)) == pytest.approx(on_cpu, rel=1e-3)
     assert script.train(script.Args(resume="run", total_timesteps=400, cuda=True))["global_step"] >= 400

@@ -33,12 +33,14 @@ def test_a_new_run_starts_from_the_saved_agent(first, second, actions):
 def test_an_old_critic_is_taken_over_as_it_is_and_a_new_one_gets_layer_norm(cli):
     brief_run = "--total-timesteps", 1, "--eval-episodes", 1, "--run-dir"
     for source, layer_norm in (trpo, False), (grpo, True):
-        assert cli(ppo, "--init-from", ROOT / "tests/format_1" / source.SCRIPT, *brief_run, source.SCRIPT)[0] == 0
+        assert (
+            cli(ppo, "--init-from", ROOT / "tests/released/format_1" / source.SCRIPT, *brief_run, source.SCRIPT)[0] == 0
+        )
         assert ("critic.1.0.weight" in checkpoint(source.SCRIPT)["agent"]) == layer_norm
 
 
 def test_from_format_1_and_settings_that_the_saved_agent_fixes(cli):
-    shutil.copytree(ROOT / "tests/format_1/ppo_continuous", "old")
+    shutil.copytree(ROOT / "tests/released/format_1/ppo_continuous", "old")
     assert cli(grpo, "--init-from", "old", "--total-timesteps", 1, "--eval-episodes", 1, "--run-dir", "run")[0] == 0
     assert checkpoint()["settings"]["env_id"] == "Pendulum-v1"
     status, _, error = cli(grpo, "--init-from", "old", "--hidden-dim", 64)

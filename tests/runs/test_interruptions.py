@@ -38,7 +38,7 @@ def signal_all(process, number):
 
 
 def endless(script, *words, **settings):
-    shutil.copy(ROOT / "tests/toy_envs.py", ".")
+    shutil.copy(ROOT / "tests/toys/toy_envs.py", ".")
     return sys.executable, script.__file__, *flags(tiny(script, total_timesteps=10**9) | settings), *words
 
 
@@ -49,7 +49,7 @@ def endless(script, *words, **settings):
     ids=name_of,
 )
 def test_a_signal_to_the_whole_job_prints_a_resume_command(script, number):
-    for path in script.__file__, ROOT / "tests/toy_envs.py":
+    for path in script.__file__, ROOT / "tests/toys/toy_envs.py":
         shutil.copy(path, ".")
     settings = tiny(script, total_timesteps=10**9, vectorization="async", run_dir="my run")
     with background(sys.executable, f"{script.SCRIPT}.py", *flags(settings)) as process:

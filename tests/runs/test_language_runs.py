@@ -91,7 +91,7 @@ def test_groups_that_keep_tying_are_explained(cli):
         ("--group-size 1", "--group-size is 1"),
         ("--temperature nan", "--temperature is nan"),
         ("--resume nowhere", "nowhere is missing"),
-        (f"--evaluate {TESTS / 'text_envs.py'}", "damaged"),
+        (f"--evaluate {TESTS / 'toys/text_envs.py'}", "damaged"),
     ],
     ids=range(4),
 )
@@ -108,7 +108,7 @@ def test_a_missing_extra_is_named(cli, monkeypatch):
 
 @pytest.mark.parametrize("release", ["release_1fb647e", "format_3"])
 def test_a_saved_run_scores_the_same_and_resumes(release, cli):
-    shutil.copytree(TESTS / release / "grpo_language", ".", dirs_exist_ok=True)
+    shutil.copytree(TESTS / "released" / release / "grpo_language", ".", dirs_exist_ok=True)
     expected, saved_rows, before = json.loads(Path("expected.json").read_text()), rows(), weights()
     summary = language.train(language.Args(evaluate="run"))
     for key in "eval_return_mean", "eval_return_std":

@@ -16,10 +16,10 @@ import ppo_pixels as pixels
 
 RUNS = {
     folder / name: expected
-    for folder in (ROOT / "tests/release_1fb647e/ppo_pixels", ROOT / "tests/format_3/ppo_pixels")
+    for folder in (ROOT / "tests/released/release_1fb647e/ppo_pixels", ROOT / "tests/released/format_3/ppo_pixels")
     for name, expected in json.loads((folder / "expected.json").read_text()).items()
 }
-PONG = ROOT / "tests/release_1fb647e/ppo_pixels/pong"
+PONG = ROOT / "tests/released/release_1fb647e/ppo_pixels/pong"
 every_run = pytest.mark.parametrize("folder", RUNS, ids=lambda folder: folder.name)
 
 

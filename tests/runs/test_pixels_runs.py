@@ -80,7 +80,7 @@ def test_a_second_run_in_a_folder_is_refused():
 def test_each_script_names_the_one_that_wrote_a_run(cli):
     train(LAMP)
     assert "ppo_pixels.py" in cli(ppo, "--evaluate", "run")[2]
-    assert "ppo_continuous.py" in cli(pixels, "--evaluate", ROOT / "tests/format_2/ppo_continuous")[2]
+    assert "ppo_continuous.py" in cli(pixels, "--evaluate", ROOT / "tests/released/format_2/ppo_continuous")[2]
 
 
 def test_a_no_flag_counts_on_a_saved_run(cli):
@@ -190,7 +190,7 @@ def test_wandb_gets_the_rows_and_an_atari_video(monkeypatch, tmp_path):
 def test_benchmark_sh_and_the_report_take_its_runs():
     import records
 
-    shutil.copy(ROOT / "tests/image_envs.py", ".")
+    shutil.copy(ROOT / "tests/toys/image_envs.py", ".")
 
     def benchmark(*more):
         own = "--script", "ppo_pixels.py", "--name", "x", "--env-ids", "image_envs:Lamp-v0", "--seeds", "1,2"

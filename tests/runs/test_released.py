@@ -1,6 +1,6 @@
 """The run folders of every release open whole, act as they did, and go on as they were trained.
 
-released_actions.json holds the actions that the code which wrote each folder gave.
+released/actions.json holds the actions that the code which wrote each folder gave.
 """
 
 import json
@@ -11,7 +11,7 @@ import pytest
 import torch
 from helpers import ROOT, checkpoint, contents, grpo, hybrid, ppo, rows
 
-ACTIONS = json.loads((ROOT / "tests/released_actions.json").read_text())
+ACTIONS = json.loads((ROOT / "tests/released/actions.json").read_text())
 every_release = pytest.mark.parametrize("release", ["format_1", "format_2", "release_1fb647e", "format_3"])
 pytestmark = pytest.mark.every_script
 
@@ -22,7 +22,7 @@ def recorded_score():
 
 @every_release
 def test_agents_act_and_score_as_they_did(script, release):
-    shutil.copytree(ROOT / "tests" / release / script.SCRIPT, "run")
+    shutil.copytree(ROOT / "tests/released" / release / script.SCRIPT, "run")
     agent, args = script.load_agent("run"), script.load_args("run")
     observations = np.random.default_rng(0).normal(size=(8, *agent.observation_space.shape)).astype(np.float32)
     actions = [agent.act(observation).item() for observation in observations]
@@ -39,7 +39,7 @@ def test_agents_act_and_score_as_they_did(script, release):
 
 @every_release
 def test_runs_resume_whole_with_their_settings_and_metric_names(script, release, cli):
-    shutil.copytree(ROOT / "tests" / release / script.SCRIPT, "run")
+    shutil.copytree(ROOT / "tests/released" / release / script.SCRIPT, "run")
     saved, before = checkpoint(), rows()
     assert cli(script, "--resume", "run", "--no-action-mask")[0] == 0
     torch.testing.assert_close(checkpoint()["agent"], saved["agent"], atol=0, rtol=0)
@@ -64,7 +64,7 @@ def test_runs_resume_whole_with_their_settings_and_metric_names(script, release,
 
 @pytest.mark.parametrize("release", ["format_1", "format_2", "release_1fb647e"])
 def test_hybrids_earlier_runs_keep_their_plain_tanh_and_their_normalised_advantages(release):
-    args = hybrid.load_args(ROOT / "tests" / release / hybrid.SCRIPT)
+    args = hybrid.load_args(ROOT / "tests/released" / release / hybrid.SCRIPT)
     assert hybrid.scale_rewards(np.array([0.5, 9]), args.reward_scaling) == pytest.approx(np.tanh([0.5, 9]))
     assert args.norm_adv
 
@@ -72,18 +72,18 @@ def test_hybrids_earlier_runs_keep_their_plain_tanh_and_their_normalised_advanta
 @pytest.mark.parametrize("name", ["cut_episodes", "text_and_statistics"])
 def test_runs_that_would_now_be_refused_or_left_uncut_go_on_as_they_were(name):
     """The first env ends after 1,200 steps. The second observes Text, under Memory and NormalizeObservation."""
-    shutil.copytree(ROOT / "tests/release_1fb647e" / name, "run")
+    shutil.copytree(ROOT / "tests/released/release_1fb647e" / name, "run")
     assert ppo.train(ppo.Args(evaluate="run"))["eval_return_mean"] == recorded_score()
     assert ppo.train(ppo.Args(resume="run", total_timesteps=200))["global_step"] >= 200
 
 
 def test_an_earlier_run_can_be_scored_on_whole_episodes(cli):
-    shutil.copytree(ROOT / "tests/release_1fb647e/cut_episodes", "run")
+    shutil.copytree(ROOT / "tests/released/release_1fb647e/cut_episodes", "run")
     assert "mean return 1200.0 " in cli(ppo, "--evaluate", "run", "--fallback-limit", "None")[1]
 
 
 def test_grpos_reference_comes_back(cli):
-    shutil.copytree(ROOT / "tests/release_1fb647e" / grpo.SCRIPT, "run")
+    shutil.copytree(ROOT / "tests/released/release_1fb647e" / grpo.SCRIPT, "run")
     saved = checkpoint()["reference"]
     assert cli(grpo, "--resume", "run", "--total-timesteps", 400)[0] == 0
     torch.testing.assert_close(checkpoint()["reference"], saved, atol=0, rtol=0)

@@ -32,7 +32,7 @@ if multiprocessing.get_start_method(allow_none=True) is None:
 @pytest.mark.slow
 def test_async_under_spawn(settings, status, words):
     Path("sitecustomize.py").write_text(SPAWN)
-    env = os.environ | {"PYTHONPATH": f"{Path.cwd()}:{ROOT / 'tests'}"}
+    env = os.environ | {"PYTHONPATH": f"{Path.cwd()}:{ROOT / 'tests/toys'}"}
     command = sys.executable, ppo.__file__, *flags(tiny(ppo, **settings, vectorization="async", num_envs=1))
     with background(*command, env=env) as process:
         output, error = process.communicate(timeout=120)

@@ -68,7 +68,7 @@ def test_bad_usage(words):
 
 @pytest.mark.slow
 def test_an_experiment_of_your_own_and_a_folder_whose_settings_differ():
-    shutil.copy(ROOT / "tests/toy_envs.py", ".")
+    shutil.copy(ROOT / "tests/toys/toy_envs.py", ".")
     shutil.copy(ROOT / "ppo_continuous.py", "my ppo.py")
     own = "--script", "my ppo.py", "--name", "my $idea", "--env-ids", f"{MATCH},{CONSTANT}", "--seeds", "4", "--"
     kwargs = '{"actions": "start", "max_episode_steps": 3}'

@@ -78,7 +78,7 @@ def test_a_repeated_seed_is_named_and_a_run_that_a_callback_ended_stands_apart(c
 
 
 def test_an_old_run_and_a_new_one_of_one_experiment_differ_only_in_their_code(script):
-    shutil.copytree(ROOT / "tests/format_1" / script.SCRIPT, "runs/old")
+    shutil.copytree(ROOT / "tests/released/format_1" / script.SCRIPT, "runs/old")
     script.train(replace(script.load_args("runs/old"), seed=2, run_dir="runs/new", max_memory_gb=2))
     assert len(labels()) == 2
     report.main(report.Args([Path("runs")], axes=(), any_code=True))

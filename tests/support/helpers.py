@@ -19,7 +19,7 @@ import hybrid_grpo as hybrid
 import ppo_continuous as ppo
 import trpo
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 SCRIPTS = [grpo, ppo, trpo, hybrid]
 WITH_CRITIC = [ppo, trpo, hybrid]
 POLICIES = [(script, actions) for script in SCRIPTS for actions in ("discrete", "box")]

@@ -9,7 +9,7 @@ import torch
 
 import ppo_pixels as pixels
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 SMALL = {"num_envs": 4, "num_steps": 16, "image_size": 26, "channels": 4, "total_timesteps": 100, "eval_episodes": 2}
 
 

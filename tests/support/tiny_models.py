@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import grpo_language as language
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 END = 1
 CHARACTERS = "0123456789 Sortua:;s"
 TEMPLATE = (
@@ -115,7 +115,10 @@ def flags(settings):
 
 def torchrun(count, script, *words):
     command = [sys.executable, ROOT / "benchmarks/language_torchrun.py", f"--nproc-per-node={count}", script, *words]
-    variables = os.environ | {"PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}", "OMP_NUM_THREADS": "1"}
+    variables = os.environ | {
+        "PYTHONPATH": f"{ROOT}:{ROOT / 'tests/support'}:{ROOT / 'tests/toys'}",
+        "OMP_NUM_THREADS": "1",
+    }
     return subprocess.run(command, env=variables, capture_output=True, text=True, timeout=300)
 
 
