@@ -1,7 +1,7 @@
 """GRPO (Group Relative Policy Optimization), in one file.
 
     python grpo_cartpole.py --n-groups 3
-    python grpo_cartpole.py --advantage zscore --loss-mean episode --kl-coef 0.04 --noise-steps 1
+    python grpo_cartpole.py --advantage zscore --loss-mean episode --kl-coef 0.04 --num-envs 16 --noise-steps 1
 
 There is no critic: episodes are judged against each other. Each iteration:
   1. Play `num_envs` whole episodes side by side.
@@ -12,22 +12,20 @@ There is no critic: episodes are judged against each other. Each iteration:
   zscore    The paper's. A *group* of N / M episodes shares a start state, as completions share a prompt, and an
             episode's advantage is its return's z-score within its group.
   stepwise  The same groups, compared at every step by the rewards that are still to come.
-  rank      THE DEFAULT, and not the paper's, but it learns control tasks sooner. It has no groups. At every step all
-            episodes are compared by the rewards still to come, and those in the better of M *tiers* count for more.
+  rank      THE DEFAULT, and not the paper's, but it learns control tasks far sooner. A step's group is the steps of
+            other episodes that were in the nearest states. Episodes in the better of M *tiers* count for more.
 
 Paper: Shao et al. 2024 (DeepSeekMath), arXiv 2402.03300. The second command follows it. By default, the loss is instead
-a mean over all steps with no KL term, and early in a run some random choices last for several steps. Observations are
-normalised (--norm-obs).
+a mean over all steps with no KL term, and observations are normalised.
 
 Symbols: episode i has the rewards r_t, the return R_i, the returns-to-go G_t, the advantages A_t, the tier m_i, and the
 weight w_i in the loss. A step is *real* unless its episode has already ended. A *spread* is a standard deviation.
-Shapes: T steps of the longest episode, N episodes, M groups or tiers, B real steps in a batch, obs_dim and act_dim flat
-sizes. Discrete actions have no act_dim axis.
+Shapes: T steps of the longest episode, N episodes, M groups or tiers, B real steps, obs_dim and act_dim flat sizes.
 
-Read from `train` to the end of Update, which is the whole algorithm. Until Networks, know that `agent.normalize`
-standardises observations, and that `agent.actor` maps the result to a policy: sample(), log_prob(actions), entropy().
-To change it, copy the file, and name your runs with --exp-name. Each leaves a folder with its agent, curve.png, and
-metrics.jsonl for your own plots. The curve is of sampled actions, and the final score of the most likely ones.
+Read from `train` to the end of Update, which is the whole algorithm.
+Until Networks, know that `agent.normalize` standardises observations, and that `agent.actor` maps the result to a
+policy: sample(), log_prob(actions), entropy(). To change the file, copy it, and name your runs with --exp-name. Each
+leaves a folder with its agent, metrics.jsonl and curve.png. Training samples actions; the score takes the likeliest.
 """
 
 import ast
@@ -43,7 +41,6 @@ import shlex
 import signal
 import sys
 import time
-import uuid
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -56,7 +53,6 @@ from typing import Any, Literal, NamedTuple
 
 import filelock
 import gymnasium as gym
-import mujoco
 import numpy as np
 import torch
 import tyro
@@ -75,17 +71,19 @@ class Args:
     """Train a GRPO agent."""
 
     advantage: Literal["zscore", "stepwise", "rank"] = "rank"
-    """zscore: compare a group's returns; stepwise: compare them at every step; rank: compare all, in tiers"""
+    """zscore: compare a group's returns; stepwise: compare them at every step; rank: compare steps in like states"""
     n_groups: int = 3
     """M: the groups that each iteration's episodes are split into, or under rank the tiers"""
-    num_envs: int = 16
+    num_envs: int = 8
     """N: episodes played side by side in each iteration"""
-    gamma: float = 0.995
+    gamma: float = 0.993
     """stepwise and rank: discount per step in the return-to-go; nearer 1 looks further ahead"""
     max_zscore: float = 2.0
     """stepwise only: advantages are clipped at this many standard deviations"""
     baseline: bool = True
-    """rank only: subtract the episodes' mean return-to-go; without it, every action with a positive one is favoured"""
+    """rank only: subtract what the others went on to earn; without it, every action with a positive G_t is favoured"""
+    gae_lambda: float = 0.95
+    """rank only: 0 judges a step by the group of the next one (less noise), 1 by the rewards that followed"""
     norm_adv: bool = True
     """divide advantages by their standard deviation; Dr. GRPO does not"""
     loss_mean: Literal["step", "episode"] = "step"
@@ -100,14 +98,14 @@ class Args:
     """weight of the entropy bonus; higher keeps the policy exploring"""
     update_epochs: int = 4
     """passes over each batch; more learns more per step and takes longer"""
-    num_minibatches: int = 4
-    """gradient steps per pass"""
-    learning_rate: float = 1e-3
+    num_minibatches: int | None = None
+    """gradient steps per pass; by default one for every 128 steps in the batch, from 4 to 16"""
+    learning_rate: float = 1.5e-3
     """Adam's step size"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0 over the run"""
     noise_steps: int = 8
-    """early in a run, a quarter of the envs keep their noise for this many steps, to find rare rewards; 1 for none"""
+    """until some episode stands out, a quarter of the envs keep their noise for this many steps; 1 for none"""
     hidden_dim: int = 64
     """width of each of the two hidden layers"""
     init_gain: float = math.sqrt(2)
@@ -132,7 +130,7 @@ class Args:
     vectorization: Literal["sync", "async", "native", "envpool"] = "sync"
     """sync: one env after another; async: a process per env; native: the env's own batched form; envpool: C++"""
 
-    total_timesteps: float = 200_000
+    total_timesteps: float = 100_000
     """real env steps to train for, rounded up to whole iterations"""
     seed: int = 1
     """the same seed gives the same run"""
@@ -169,12 +167,6 @@ class Args:
     wandb_entity: str | None = None
     """the wandb team for --track; by default your own"""
 
-    def __new__(cls, **keywords: Any) -> "Args":
-        """Note what a program names, for `settled`. `dataclasses.replace` names everything, which says nothing."""
-        args = super().__new__(cls)
-        vars(args)["named"] = set(keywords) if len(keywords) < len(fields(cls)) else set()
-        return args
-
 
 # ====================================================== Training ======================================================
 
@@ -186,25 +178,24 @@ def train(args: Args, callback: Callable[[dict[str, float]], bool | None] | None
         if args.evaluate:
             return evaluate_saved(args)
         agent = make_agent(args)
+        say(f"Advantage: {args.advantage}{'' if args.advantage == 'zscore' else ' (the paper has zscore)'}")
         optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
         reference = copy.deepcopy(agent).eval()  # the policy that the run starts with, for --kl-coef
         saved = {"agent": agent, "optimizer": optimizer, "reference": reference}  # what a checkpoint holds
 
         with closing(make_envs(args)) as envs, Run(args, callback, **saved) as run:
-            tqdm.write(f"Advantage: {args.advantage}{'' if args.advantage == 'zscore' else ' (the paper has zscore)'}")
             while not run.is_over():
-                remaining = 1 - run.global_step / args.total_timesteps
                 if args.anneal_lr:
-                    optimizer.param_groups[0]["lr"] = remaining * args.learning_rate
+                    optimizer.param_groups[0]["lr"] = run.pace() * args.learning_rate  # the pace falls from 1 to 0
 
                 rollout = collect_rollout(envs, agent, args, run.global_step)
-                metrics = {"charts/reward_per_step": rollout.rewards[rollout.real].mean()}
-                metrics["charts/tied_groups"] = tied_share(rollout.rewards, start_groups(args))
                 batch = make_batch(agent, reference, rollout, args)
-                metrics |= update(agent, optimizer, batch, args)
+                metrics = update(agent, optimizer, batch, args)
 
                 # The normaliser moves last, so that the update saw the same inputs as the policy that acted.
                 agent.observation_moments.update(rollout.observations[rollout.real])
+                metrics["charts/tied_groups"] = tied_share(rollout.rewards, args)
+                metrics["charts/reward_per_step"] = rollout.rewards[rollout.real].mean()
                 run.record(int(rollout.real.sum()), rollout.episodes, metrics)
             envs.close()  # before the evaluation, since some simulators allow only one open copy
             return run.finish()
@@ -225,37 +216,31 @@ class Rollout:
     episodes: list[dict[str, float]]  # each one's return, length and --log-info values
 
 
-def shares_starts(args: Args) -> bool:
-    """Every --advantage but rank compares episodes that began in the same state."""
-    return args.advantage != "rank"
-
-
 def start_groups(args: Args) -> np.ndarray:
-    """(N,), the group of each episode, such as 0 0 0 1 1 2 2. rank compares all episodes, as if in one group."""
-    count = args.n_groups if shares_starts(args) else 1
+    """(N,), such as 0 0 0 1 1 2 2: the episodes of a group begin in the same state. Under rank, each has its own."""
+    count = args.num_envs if args.advantage == "rank" else args.n_groups
     return np.arange(args.num_envs) * count // args.num_envs
 
 
 def collect_rollout(envs: Any, agent: "Agent", args: Args, global_step: int) -> Rollout:
     """Reset every env and play each one's episode to its end."""
     seeds, groups = make_seeds("training", args.num_envs, args.seed, global_step), start_groups(args)
-    if shares_starts(args):
-        seeds = [seeds[group] for group in groups]
-    observation, _ = envs.reset(seed=seeds)
+    observation, _ = envs.reset(seed=[seeds[group] for group in groups])
     first_in_group = np.searchsorted(groups, groups)
-    if shares_starts(args) and (observation != observation[first_in_group]).any():
+    if (observation != observation[first_in_group]).any():
         raise RunError("a group's episodes must share a start, but this env ignores its seed: use self.np_random")
     agent.observation_moments.centre_on_first(observation)  # a new run has no statistics yet
 
     steps: list[tuple] = []
-    playing, explorer, most_steps = np.ones(args.num_envs, bool), Explorer(args), longest_rollout(agent, args)
+    playing, most_steps = np.ones(args.num_envs, bool), longest_rollout(agent, args)
+    noise_steps = args.noise_steps if agent.advantage_moments.count == 0 else 1  # while every episode has tied
     while playing.any():
         if len(steps) == most_steps:
             raise RunError(f"an episode has not ended in the {most_steps:,} steps that fit --max-memory-gb. {ENDLESS}")
         with torch.inference_mode():
-            action = explorer.sample(agent.actor(agent.normalize(observation)), global_step)
+            action = explore(agent.actor(agent.normalize(observation)), len(steps), seeds[0] + 1, noise_steps)
         next_observation, reward, terminated, truncated, info = envs.step(agent.to_env(action))
-        global_step += int(playing.sum())  # ends the lasting noise, and says where a NaN arose
+        global_step += int(playing.sum())  # only to say where a NaN arose
         check_finite(global_step, observation=next_observation, reward=reward)
         steps.append((observation, action, reward, playing, info))
         observation, playing = next_observation, playing & ~(terminated | truncated)
@@ -269,26 +254,17 @@ def collect_rollout(envs: Any, agent: "Agent", args: Args, global_step: int) -> 
     return Rollout(np.array(observations, float), torch.stack(actions), rewards, real, list(infos), episodes)
 
 
-class Explorer:
-    """Samples actions. In a run's first quarter, every fourth env repeats its random numbers for `noise_steps` steps.
+def explore(policy: Any, t: int, seed: int, noise_steps: int) -> Tensor:
+    """Sample actions, with every fourth env repeating its random numbers for `noise_steps` steps.
 
     Fresh draws at every step, such as left, right, left, cancel out, and seldom lead as far as a distant reward. The
-    update treats this lasting noise as if it were fresh. That biases the gradient, which is why it stops.
+    update treats this lasting noise as if it were fresh. That biases the gradient, which is why it soon stops.
     """
-
-    def __init__(self, args: Args) -> None:
-        self.hold, self.until, self.steps = args.noise_steps, args.total_timesteps / 4, 0
-
-    def sample(self, policy: Any, global_step: int) -> Tensor:
-        actions: Tensor = policy.sample()
-        if self.hold > 1 and global_step < self.until:
-            if self.steps % self.hold == 0:
-                self.seed = int(torch.randint(2**31, ()))
-            self.steps += 1
-            with torch.random.fork_rng(devices=[]):  # leaves the generator as it was
-                torch.default_generator.manual_seed(self.seed)
-                actions[3::4] = policy.sample()[3::4]
-        return actions
+    actions = policy.sample()
+    if noise_steps > 1:
+        with seeded(seed + t // noise_steps):
+            actions[3::4] = policy.sample()[3::4]
+    return actions
 
 
 # ===================================================== Advantages =====================================================
@@ -316,14 +292,13 @@ def stepwise_advantages(
     rewards: np.ndarray, real: np.ndarray, groups: np.ndarray, gamma: float, limit: float, divide: bool = True
 ) -> np.ndarray:
     """--advantage stepwise: A_t = the z-score of G_t among the group's running episodes, within ±limit. (T, N)."""
-    to_go = np.ma.array(rounded(returns_to_go(rewards, gamma), rewards), mask=~real)  # an ended episode is no peer
-    advantages = np.zeros_like(rewards)
-    for group in np.unique(groups):
-        peers = to_go[:, groups == group]
-        spread = peers.std(1, keepdims=True)
-        centred = (peers - peers.mean(1, keepdims=True)).clip(-limit * spread, limit * spread)
-        scores = centred / spread if divide else centred
-        advantages[:, groups == group] = np.ma.filled(scores * (peers.ptp(1, keepdims=True) > 0), 0)  # a tie keeps 0
+    to_go, advantages = rounded(returns_to_go(rewards, gamma), rewards), np.zeros_like(rewards)
+    for t, group in itertools.product(range(len(rewards)), np.unique(groups)):
+        running = real[t] & (groups == group)
+        peers = to_go[t, running]
+        if len(set(peers)) > 1:  # a tie keeps 0
+            scores = np.clip((peers - peers.mean()) / peers.std(), -limit, limit)
+            advantages[t, running] = scores if divide else scores * peers.std()
     return advantages
 
 
@@ -334,19 +309,44 @@ def tiers(returns: np.ndarray, count: int) -> np.ndarray:
     return rank * count // len(returns) + 1
 
 
-def rank_advantages(
-    rewards: np.ndarray, real: np.ndarray, n_tiers: int, gamma: float, baseline: bool, divide: bool = True
-) -> np.ndarray:
-    """--advantage rank: A_t = m_i / M * (G_t - the mean G_t of all N episodes), divided by its spread. (T, N)."""
-    returns = rounded(rewards.sum(0), rewards)
-    if returns.min() == returns.max():
-        return np.zeros_like(rewards)  # no episode is better than another
+def baselines(states: np.ndarray, to_go: np.ndarray, real: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """What the *other* episodes went on to earn, in two parts, each (T, N). A step's own would give its action away.
+
+    by_time is their mean G_t. by_state is how far above that their 16 steps in the nearest states lay, on average.
+    """
+    others = real.sum(1, keepdims=True) - real  # how many are still running
+    by_time = (to_go.sum(1, keepdims=True) - to_go) / np.maximum(others, 1)
+    by_state = np.zeros_like(to_go)
+
+    times, episodes = real.nonzero()  # (B,)
+    numbers = np.column_stack([states[real], times])
+    moments = RunningMoments(numbers.shape[1])
+    moments.update(numbers)
+    points = moments.standardize(torch.tensor(numbers)).float()
+    points[:, -1] *= 0.3  # the step's number counts for less than a part of the state
+    pool = torch.randperm(len(points))[:1024].numpy()  # so that the search's cost grows only as the batch does
+    for n in range(real.shape[1]):
+        peers = pool[episodes[pool] != n]
+        surplus = to_go[times[peers], episodes[peers]] - by_time[times[peers], n]
+        nearest = torch.cdist(points[episodes == n], points[peers]).topk(min(16, len(peers)), largest=False)
+        weights = nn.functional.normalize(1 / (nearest.values.square() + 0.01), p=1).numpy()
+        by_state[real[:, n], n] = (weights * surplus[nearest.indices.numpy()]).sum(1)
+    return by_time, by_state
+
+
+def gains(states: np.ndarray, rewards: np.ndarray, real: np.ndarray, gamma: float, gae_lambda: float) -> np.ndarray:
+    """How much better each step did than its group: GAE, with the group's mean b_t in a critic's place. (T, N).
+
+    The nearest states count as far as they predict G_t. If they say nothing, as under noise, this is G_t - by_time.
+    """
     to_go = returns_to_go(rewards, gamma)
-    if baseline:
-        to_go -= to_go.mean(1, keepdims=True)  # ended episodes count as 0, so that outlasting them shows
-    advantages = tiers(returns, n_tiers) / n_tiers * to_go * real
-    spread = advantages[real].std()
-    return advantages / spread if divide and spread > 0 else advantages
+    by_time, by_state = baselines(states, to_go, real)
+    slope = (by_state * (to_go - by_time)).sum() / (np.square(by_state).sum() + 1e-300)
+    trust = np.clip(slope, 0, 1)
+    means = (by_time + trust * by_state) * real
+    deltas = rewards - means  # delta_t = r_t + gamma * b_(t+1) - b_t
+    deltas[:-1] += gamma * means[1:]
+    return returns_to_go(deltas, gamma * (1 - trust * (1 - gae_lambda)))
 
 
 def rounded(sums: np.ndarray, rewards: np.ndarray) -> np.ndarray:
@@ -355,9 +355,10 @@ def rounded(sums: np.ndarray, rewards: np.ndarray) -> np.ndarray:
     return np.round(sums / unit) * unit
 
 
-def tied_share(rewards: np.ndarray, groups: np.ndarray) -> float:
+def tied_share(rewards: np.ndarray, args: Args) -> float:
     """The share of groups whose returns are all the same, so that no episode stands out. Under rank, 0 or 1."""
     returns = rounded(rewards.sum(0), rewards)
+    groups = np.zeros(len(returns)) if args.advantage == "rank" else start_groups(args)
     return float(np.mean([np.ptp(returns[groups == group]) == 0 for group in np.unique(groups)]))
 
 
@@ -386,8 +387,16 @@ def make_batch(agent: "Agent", reference: "Agent", rollout: Rollout, args: Args)
         advantages = zscore_advantages(rewards, real, groups, args.norm_adv)
     elif args.advantage == "stepwise":
         advantages = stepwise_advantages(rewards, real, groups, args.gamma, args.max_zscore, args.norm_adv)
-    elif args.advantage == "rank":
-        advantages = rank_advantages(rewards, real, args.n_groups, args.gamma, args.baseline, args.norm_adv)
+    elif args.advantage == "rank":  # A_t = m_i / M * the step's gain over its group
+        advantages = returns_to_go(rewards, args.gamma)
+        if args.baseline:
+            advantages = gains(rollout.observations, rewards, real, args.gamma, args.gae_lambda)
+        returns = rounded(rewards.sum(0), rewards)
+        advantages *= tiers(returns, args.n_groups) / args.n_groups if np.ptp(returns) > 0 else 0
+    if advantages.any():
+        agent.advantage_moments.update(advantages[real])
+        if args.norm_adv and args.advantage == "rank":  # a batch's own spread would shrink a rare, large reward
+            advantages /= float(agent.advantage_moments.std) if args.baseline else advantages[real].std()
 
     # Indexing by `real` drops the steps after each episode's end, and turns (T, N) into (B,).
     observations, actions, advantages = rollout.observations[real], rollout.actions[real], advantages[real]
@@ -410,7 +419,8 @@ def minibatches(batch: Batch, count: int) -> Iterator[Batch]:
 
 def clipped_policy_loss(ratio: Tensor, advantages: Tensor, clip_coef: float, high: float) -> Tensor:
     """-mean(min(ratio * A, clip(ratio, 1 - c, 1 + high) * A)): moving past the clip range earns nothing more."""
-    return -torch.min(ratio * advantages, ratio.clamp(1 - clip_coef, 1 + high) * advantages).mean()
+    clipped = ratio.clamp(1 - clip_coef, 1 + high)
+    return -torch.min(ratio * advantages, clipped * advantages).mean()
 
 
 def reference_kl(log_probs: Tensor, reference_log_probs: Tensor, weights: Tensor) -> Tensor:
@@ -432,9 +442,10 @@ def ratio_metrics(log_ratio: Tensor, clip_coef: float, high: float) -> dict[str,
 def update(agent: "Agent", optimizer: torch.optim.Optimizer, batch: Batch, args: Args) -> dict[str, float]:
     """Train the actor on one batch. Of the metrics, the losses are the last minibatch's."""
     high, metrics = args.clip_coef_high or args.clip_coef, {}
+    count = args.num_minibatches or min(max(len(batch.actions) // 128, 4), 16)
     for _ in range(args.update_epochs):
         log_ratios = []
-        for part in minibatches(batch, args.num_minibatches):
+        for part in minibatches(batch, count):
             policy = agent.actor(part.observations)
             log_probs = policy.log_prob(part.actions)
             log_ratio = log_probs - part.log_probs
@@ -458,11 +469,11 @@ def update(agent: "Agent", optimizer: torch.optim.Optimizer, batch: Batch, args:
 
 
 class Agent(nn.Module):
-    """Everything that is learned: the actor and the normaliser."""
+    """Everything that is learned: the actor and the normalisers."""
 
     def __init__(self, env: gym.Env, args: Args) -> None:
         super().__init__()
-        self.observation_space, self.action_space = env.observation_space, env.action_space
+        self.observation_space, self.action_space, self.layout = env.observation_space, env.action_space, layout(env)
         self.norm_obs, self.strict = args.norm_obs, args.check_env
         self.mask_dim = mask_size(env.action_space, args)
         obs_dim = gym.spaces.flatdim(env.observation_space) + self.mask_dim  # a mask travels at an observation's end
@@ -471,16 +482,16 @@ class Agent(nn.Module):
             self.actor = GaussianActor(obs_dim, env.action_space, args.hidden_dim, args.init_log_std, args.init_gain)
         else:
             self.actor = CategoricalActor(obs_dim, env.action_space, args.hidden_dim, args.init_gain, args.action_mask)
-        self.observation_moments = RunningMoments(obs_dim)
+        self.observation_moments, self.advantage_moments = RunningMoments(obs_dim), RunningMoments()
 
     @property
     def device(self) -> torch.device:
         return self.observation_moments.mean.device
 
     def normalize(self, observations: np.ndarray | Tensor) -> Tensor:
-        """From flat observations (..., obs_dim) to the networks' inputs. The clip keeps a rare outlier harmless."""
-        raw, moments = torch.as_tensor(observations, dtype=torch.float64, device=self.device), self.observation_moments
-        inputs = ((raw - moments.mean) / moments.std * moments.varies()).clamp(-10, 10) if self.norm_obs else raw
+        """From flat observations (..., obs_dim) to the networks' inputs."""
+        raw = torch.as_tensor(observations, dtype=torch.float64, device=self.device)
+        inputs = self.observation_moments.standardize(raw) if self.norm_obs else raw
         if self.mask_dim:  # a mask stays 0 and 1
             inputs = torch.cat([inputs[..., : -self.mask_dim], raw[..., -self.mask_dim :]], -1)
         return inputs.float()
@@ -575,9 +586,9 @@ class GaussianActor(nn.Module):
 
 
 class Categorical(NamedTuple):
-    """A choice of one among several options."""
+    """Independent choices, each of one among several options. A Discrete action is a single choice."""
 
-    log_probs: Tensor  # (..., options)
+    log_probs: Tensor  # (..., act_dim, options)
 
     def sample(self) -> Tensor:
         """The Gumbel-max trick: add -log(exponential noise) to each log-probability, and take the largest."""
@@ -588,21 +599,11 @@ class Categorical(NamedTuple):
         return self.log_probs.argmax(-1)
 
     def log_prob(self, actions: Tensor) -> Tensor:
-        return self.log_probs.take_along_dim(actions.unsqueeze(-1), -1).squeeze(-1)
+        return self.log_probs.take_along_dim(actions.unsqueeze(-1), -1).sum((-2, -1))
 
     def entropy(self) -> Tensor:
         """The mean over states."""
-        return -(self.log_probs.exp() * self.log_probs).sum(-1).mean()
-
-
-class MultiCategorical(Categorical):
-    """Independent choices, whose log-probabilities and entropies add up. `log_probs` is (..., act_dim, options)."""
-
-    def log_prob(self, actions: Tensor) -> Tensor:
-        return super().log_prob(actions).sum(-1)
-
-    def entropy(self) -> Tensor:
-        return super().entropy() * self.log_probs.shape[-2]
+        return -(self.log_probs.exp() * self.log_probs).sum((-2, -1)).mean()
 
 
 NEVER = -1e8  # a logit whose probability is exactly 0; with -inf, entropy and KL would be 0 * inf = NaN
@@ -628,17 +629,13 @@ class CategoricalActor(nn.Module):
         logits = self.network(observations)
         if self.masked:
             logits = logits.masked_fill(observations[..., -sum(self.sizes) :] == 0, NEVER)
-        if isinstance(self.space, gym.spaces.Discrete):
-            return Categorical(logits.log_softmax(-1))
         widest, choices = max(self.sizes), logits.split(self.sizes, -1)
         rows = [nn.functional.pad(row, (0, widest - row.shape[-1]), value=NEVER) for row in choices]
-        return MultiCategorical(torch.stack(rows, -2).log_softmax(-1))
+        return Categorical(torch.stack(rows, -2).log_softmax(-1))
 
     def in_env_units(self, actions: Tensor) -> Tensor:
         """The policy counts options from 0, and a space may start anywhere."""
-        if not isinstance(self.space, gym.spaces.Discrete):
-            actions = actions.reshape(actions.shape[:-1] + self.space.shape)
-        return actions + self.start
+        return actions.reshape(actions.shape[:-1] + self.space.shape) + self.start
 
 
 class RunningMoments(nn.Module):
@@ -664,6 +661,10 @@ class RunningMoments(nn.Module):
         """False for an input that has stayed at that floor. It says nothing, and its rounding must not be magnified."""
         return self.std > 2e-10 * self.mean.abs() + 2e-30
 
+    def standardize(self, values: Tensor) -> Tensor:
+        scores = (values - self.mean) / self.std * self.varies()
+        return scores.clamp(-10, 10)  # which keeps a rare outlier harmless
+
     def centre_on_first(self, values: np.ndarray) -> None:
         """Until there are statistics, a rough mean keeps observations far from 0 from saturating the network."""
         if self.count == 0:
@@ -687,7 +688,8 @@ def make_env(args: Args, **keywords: Any) -> gym.Env:
 
 def open_env(args: Args, **keywords: Any) -> gym.Env:
     """The env as it is registered. A mistake in the command gets a message, and a bug in the env its traceback."""
-    # MuJoCo would repeat, for every copy, that Gymnasium's own model file uses the deprecated `settotalmass`.
+    import mujoco  # which would repeat, for every copy, that Gymnasium's own models use the deprecated `settotalmass`
+
     mujoco.set_mju_user_warning(lambda text: "settotalmass" in text or print("MuJoCo:", text, file=sys.stderr))
     try:
         return gym.make(args.env_id, **env_keywords(args) | keywords)
@@ -706,10 +708,20 @@ def make_envs(args: Args) -> gym.vector.VectorEnv:
     if args.vectorization in ("native", "envpool"):
         check_unchanged(args)
         return NativeEnvs(args) if args.vectorization == "native" else EnvPool(args)
-    copies = [lambda: OneEpisode(FlatEnv(make_env(args), args))] * args.num_envs
-    if args.vectorization == "async":
-        return AsyncEnvs([partial(as_worker, make, os.getpid()) for make in copies], daemon=False)
-    return gym.vector.SyncVectorEnv(copies)
+    seeds = make_seeds("training", args.num_envs, args.seed)
+    copies = [partial(make_copy, args, seeds[group], os.getpid()) for group in start_groups(args)]
+    return AsyncEnvs(copies, daemon=False) if args.vectorization == "async" else gym.vector.SyncVectorEnv(copies)
+
+
+def make_copy(args: Args, seed: int, trainer: int) -> gym.Env:
+    """One of training's envs. A worker leaves a signal to the whole job for the trainer to answer."""
+    worker = os.getpid()
+    if worker != trainer:
+        vars(sys.modules[RunError.__module__])["RunError"] = RunError  # under spawn, it could not be pickled otherwise
+        for number in signal.SIGINT, signal.SIGTERM:
+            signal.signal(number, lambda *_: os.getpid() == worker or os._exit(1))  # a process that its env starts ends
+    with seeded(seed):  # for an env that draws something, such as its layout, as it is built
+        return OneEpisode(FlatEnv(make_env(args), args))
 
 
 class FlatEnv(gym.Wrapper):
@@ -731,11 +743,13 @@ class FlatEnv(gym.Wrapper):
         if seed is not None:  # for envs that draw from the global generators instead of from `self.np_random`
             random.seed(seed)
             np.random.seed(seed)
-        observation, info = self.env.reset(seed=seed, options=options or None)  # a reset_mask leaves {} behind
+        observation, info = self.env.reset(seed=seed, options=options)
         return self.observe(observation, info), logged(info, self.args)
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
         observation, reward, terminated, truncated, info = self.env.step(action)
+        if np.asarray(reward).size != 1:
+            raise RunError(f"the env paid {reward}, but a reward must be one number: weigh its parts in a wrapper")
         flat = self.observe(observation, info, terminated, truncated)
         return flat, np.asarray(reward).item(), bool(terminated), bool(truncated), logged(info, self.args)
 
@@ -824,16 +838,6 @@ class AsyncEnvs(gym.vector.AsyncVectorEnv):
             raise RunError(f"an env's worker process died, with status {statuses[0]}")
 
 
-def as_worker(make: Callable[[], gym.Env], trainer: int) -> gym.Env:
-    """A worker leaves a signal to the whole job for the trainer to answer. A process that its env starts does end."""
-    worker = os.getpid()
-    if worker != trainer:
-        vars(sys.modules[RunError.__module__])["RunError"] = RunError  # under spawn, it could not be pickled otherwise
-        for number in signal.SIGINT, signal.SIGTERM:
-            signal.signal(number, lambda *_: os.getpid() == worker or os._exit(1))
-    return make()
-
-
 class NativeEnvs(gym.vector.VectorWrapper):
     """The env's own `vector_entry_point`, held to what its single form promises."""
 
@@ -873,18 +877,15 @@ class EnvPool(gym.vector.VectorEnv):
         if args.env_id not in envpool.list_all_envs() or env_keywords(args).keys() - {"max_episode_steps"}:
             raise UsageError(f"EnvPool has no {args.env_id}, or --env-kwargs sets more than max_episode_steps")
         with make_env(args) as env:
+            if not time_limit(env):
+                raise UsageError(f"EnvPool needs a time limit, and {args.env_id} has none: give --fallback-limit")
             self.build = partial(envpool.make_gymnasium, args.env_id, max_episode_steps=time_limit(env))
             ours = np.ptp(random_play(gym.vector.SyncVectorEnv([lambda: FlatEnv(env, args)])), (0, 1)) > 0
         theirs = np.ptp(random_play(self.build(num_envs=16, seed=0), seed=None), (0, 1)) > 0  # the numbers that vary
-        if ours.shape != theirs.shape or (ours & ~theirs)[:-1].mean() > 0.05:
+        if ours.shape != theirs.shape or (ours & ~theirs)[:-2].mean() > 0.05:
             raise UsageError(f"EnvPool's {args.env_id} does not observe what Gymnasium's does: use another mode")
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict]:
-        if options:  # a reset_mask; the other copies' rows are left 0
-            fresh, info = self.pool.reset(options["reset_mask"].nonzero()[0].astype(np.int32))
-            observations = np.zeros((len(options["reset_mask"]), fresh.shape[1]))
-            observations[info["env_id"]] = fresh
-            return observations, info
         self.pool: Any = self.build(num_envs=len(seed), seed=seed)
         return self.pool.reset()
 
@@ -893,30 +894,33 @@ class EnvPool(gym.vector.VectorEnv):
 
 
 def random_play(envs: gym.vector.VectorEnv, seed: int | None = 0) -> np.ndarray:
-    """(200, N, obs_dim + 1), the observations and rewards that random actions give."""
+    """(200, N, obs_dim + 2), the observations, rewards and terminations that random actions give."""
     actions = gym.vector.utils.batch_space(envs.single_action_space, envs.num_envs)
     actions.seed(0)
-    envs.reset(seed=seed)
-    return np.array([np.column_stack(envs.step(actions.sample())[:2]) for _ in range(200)])
+    with seeded(0):
+        envs.reset(seed=seed)
+        return np.array([np.column_stack(envs.step(actions.sample())[:3]) for _ in range(200)], np.float32)
 
 
 def check_unchanged(args: Args) -> None:
-    """A batched env is not built by `make_env`, so it stands in only for an env that `make_env` leaves as it is."""
+    """A batched env does without `make_env` and `FlatEnv`, so it stands in only if those leave the env as it is."""
 
-    def behaviour(make: Callable[[Args], gym.Env]) -> tuple:
+    def behaviour(make: Callable[[Args], gym.Env], flat: Callable[[gym.Env], gym.Env]) -> tuple:
         with seeded(0), closing(make(args)) as env:
             layers = re.findall(r"<(?!TimeLimit)(\w+)", str(env))  # --fallback-limit is for the single form
             constants = [value for value in vars(env.unwrapped).values() if type(value) in (int, float)]
-            return layers, constants, random_play(gym.vector.SyncVectorEnv([lambda: FlatEnv(env, args)])).tobytes()
+            return layers, constants, random_play(gym.vector.SyncVectorEnv([lambda: flat(env)])).tobytes()
 
-    if args.action_mask or behaviour(make_env) != behaviour(open_env):
-        added = "what `make_env`, --wrappers or --action-mask adds, unless the env merely ignores its seed"
+    ours = behaviour(make_env, partial(FlatEnv, args=args))
+    if args.action_mask or ours != behaviour(open_env, gym.wrappers.FlattenObservation):
+        added = "what `make_env`, --wrappers, --action-mask or `FlatEnv` adds, unless the env merely ignores its seed"
         raise UsageError(f"--vectorization {args.vectorization} would skip {added}: use --vectorization sync")
 
 
 # ===================================================== Evaluation =====================================================
 
 MAX_EPISODE_STEPS = 200_000  # an episode with no time limit that lasts this long is taken for endless
+OWN_NAMES = {"return", "length", "terminated", "episodic_return", "episodic_length", "reward_per_step", "SPS"}
 ENDLESS = "If it never ends, set a time limit, such as --fallback-limit 1000, which --resume takes too"
 
 
@@ -930,28 +934,25 @@ def play(agent: Agent, env: gym.Env, seed: int, args: Args, each_step: Callable 
             if length == MAX_EPISODE_STEPS and not time_limit(env):
                 raise RunError(f"an evaluation episode has not ended in {length:,} steps. {ENDLESS}")
             mask = info.get("action_mask") if args.action_mask else None
-            observation, reward, terminated, truncated, info = env.step(
-                agent.act(observation, args.eval_deterministic, mask)
-            )
+            action = agent.act(observation, args.eval_deterministic, mask)
+            observation, reward, terminated, truncated, info = env.step(action)
             total, length = total + np.asarray(reward).item(), length + 1
             each_step()
     agent.train(was_training)
     check_finite(length, evaluation_reward=total)
-    return {"episodic_return": total} | logged(info, args)
+    return {"episodic_return": total, "episodic_length": length, "terminated": float(terminated)} | logged(info, args)
 
 
 def evaluate(agent: Agent, args: Args, use: str = "scoring") -> list[dict[str, float]]:
-    """The return and --log-info values of `eval_episodes` episodes, from starts that training never saw."""
+    """`eval_episodes` episodes, from starts that training never saw."""
     with seeded(args.seed), closing(make_env(args)) as env:
         return [play(agent, env, seed, args) for seed in make_seeds(use, args.eval_episodes, args.seed)]
 
 
 def describe_episode(total: float, length: float, info: dict, args: Args, n: int) -> dict[str, float]:
     """A training episode of env n, from the vector env's info at its last step."""
-    given = {
-        key: info[key][n] for key in args.log_info if key in info and (f"_{key}" not in info or info[f"_{key}"][n])
-    }
-    return logged(given, args) | {"episodic_return": total, "episodic_length": length}
+    given = [key for key in args.log_info if key in info and (f"_{key}" not in info or info[f"_{key}"][n])]
+    return logged({key: info[key][n] for key in given}, args) | {"episodic_return": total, "episodic_length": length}
 
 
 def means(episodes: list[dict[str, float]], amounts: set[str]) -> dict[str, float]:
@@ -980,8 +981,9 @@ def score(agent: Agent, args: Args, folder: Path, amounts: set[str]) -> Summary:
     episodes = evaluate(agent, args)
     returns = [episode["episodic_return"] for episode in episodes]
     summary = Summary({f"eval_{key.removeprefix('episodic_')}_mean": x for key, x in means(episodes, amounts).items()})
-    summary["eval_return_std"], summary.run_dir = float(np.std(returns)), folder
-    with suppress(OSError), open(folder / "evaluations.jsonl", "a") as file:  # the folder may be read-only
+    summary["eval_return_std"] = 0.0 if math.isclose(min(returns), max(returns)) else float(np.std(returns))
+    summary.run_dir = folder
+    with suppress(OSError), open(folder / "evaluations.jsonl", "a", encoding="utf-8") as file:  # it may be read-only
         print(json.dumps({"settings": plain_settings(args), **summary, "returns": returns}), file=file)
     for key in args.log_info:
         if all(math.isnan(episode[key]) for episode in episodes):
@@ -989,22 +991,47 @@ def score(agent: Agent, args: Args, folder: Path, amounts: set[str]) -> Summary:
     return summary
 
 
-def show(agent: Agent, args: Args, summary: Summary) -> None:
-    """The score, --capture-video and --render. The agent and its score are safe by now, so a failure only warns."""
+def show(agent: Agent, args: Args, summary: Summary) -> Path | None:
+    """The score, --render, and --capture-video's file. The agent and its score are safe, so a failure only warns."""
+    length, share = digits(summary["eval_length_mean"]), summary["eval_terminated_mean"]
+    say(f"Evaluation: mean length {length} steps, {share:.0%} terminated, {1 - share:.0%} cut by a time limit")
     for key in args.log_info:
         if f"eval_{key}_mean" in summary:
-            print(f"Evaluation: mean {key} {digits(summary[f'eval_{key}_mean'])}")
+            say(f"Evaluation: mean {key} {digits(summary[f'eval_{key}_mean'])}")
     mean, spread = digits(summary["eval_return_mean"]), digits(summary["eval_return_std"])
-    print(f"Evaluation: mean return {mean} ± {spread} over {args.eval_episodes} episodes", flush=True)
-    (seed,) = make_seeds("scoring", 1, args.seed)
+    say(f"Evaluation: mean return {mean} ± {spread} over {args.eval_episodes} episodes")
+    (seed,), video = make_seeds("scoring", 1, args.seed), None
     try:
         if args.capture_video:
-            save_video(agent, args, seed, summary.run_dir / "video.gif")
+            video = save_video(agent, args, seed, summary.run_dir / "video.gif")
         if args.render:
             with make_env(args, render_mode="human") as env:
                 play(agent, env, seed, args)
     except Exception as error:
         print(f"Could not render: {error!r}. With no screen, MuJoCo needs MUJOCO_GL=egl or osmesa", file=sys.stderr)
+    return video
+
+
+def review(returns: list[float], score: float) -> str:
+    """The return over the first and the last tenth of training, and any cause for doubt."""
+    if len(returns) < 4:
+        return "Training: too few episodes ended to show a trend"
+    size = max(2, len(returns) // 10)
+    start, end = sum(returns[:size]) / size, sum(returns[-size:]) / size
+    noise = 2 * np.std(np.diff(returns[len(returns) // 2 :])) / math.sqrt(size)  # two standard errors of end - start
+    text = f"Training: return {digits(start)} at the start, {digits(end)} at the end"
+    if score < end - max(noise, abs(end) / 4, (end - start) / 4):
+        return f"{text}\nThe evaluation is far below the return in training: see docs/not-learning.md"
+    if end - start <= noise:
+        return f"{text}\nThe return has not risen beyond its noise: see docs/not-learning.md"
+    return text
+
+
+def say(text: str) -> None:
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:  # the reader, such as `head`, has had enough, which is no reason to stop the run
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def digits(number: float) -> str:
@@ -1013,11 +1040,12 @@ def digits(number: float) -> str:
     return f"{number:.{max(1, decimals)}f}"
 
 
-def save_video(agent: Agent, args: Args, seed: int, path: Path) -> None:
+def save_video(agent: Agent, args: Args, seed: int, path: Path) -> Path:
     with make_env(args, render_mode="rgb_array") as env:
         view = getattr(env.unwrapped, "mujoco_renderer", None)
         if view and view.camera_id == -1:  # the default camera stands still, and a walker soon leaves it
-            view.camera_id = mujoco.mj_name2id(view.model, mujoco.mjtObj.mjOBJ_CAMERA, "track")
+            with suppress(KeyError):
+                view.camera_id = view.model.camera("track").id
         fps = env.metadata.get("render_fps", 30)
         frames, steps, stride = [], itertools.count(), max(1, round(fps / 25))
 
@@ -1028,11 +1056,12 @@ def save_video(agent: Agent, args: Args, seed: int, path: Path) -> None:
         play(agent, env, seed, args, film)
     frames[0].save(path, save_all=True, append_images=frames[1:], duration=1000 * stride / fps, loop=0)
     print(f"Video: {path}", file=sys.stderr)
+    return path
 
 
 def evaluate_saved(args: Args) -> Summary:
     agent, folder = make_agent(args).eval(), folder_of(str(args.evaluate))
-    print(f"Run folder: {folder}")
+    say(f"Run folder: {folder}")
     summary = score(agent, args, folder, set())
     show(agent, args, summary)
     return summary
@@ -1040,7 +1069,7 @@ def evaluate_saved(args: Args) -> Summary:
 
 # =================================================== The run folder ===================================================
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 CHECKPOINT_SECONDS = 5
 
 
@@ -1051,10 +1080,11 @@ class Run(ExitStack):
         super().__init__()
         self.args, self.on_row, self.parts, self.agent = args, callback, parts, parts["agent"]
         name = re.sub(r"[^\w.-]", "-", f"{args.env_id[:80]}__{args.exp_name[:30]}__{args.seed}")
-        new_folder = f"runs/{name}__{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
+        new_folder = f"runs/{name}__{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
         self.folder = folder_of(args.resume) if args.resume else Path(args.run_dir or new_folder).expanduser()
         self.global_step, self.seconds, self.saved_at, self.best_return = 0, 0.0, -math.inf, -math.inf
         self.ended_early, self.wandb_id = False, None
+        self.took_over: int | None = 0 if args.init_from else None  # the step at which a trained agent was taken on
         self.amounts: set[str] = set()
         self.wandb: Any = None
 
@@ -1073,7 +1103,7 @@ class Run(ExitStack):
             if self.args.track:
                 self.start_wandb()
             on_failure.pop_all()
-        print(f"Run folder: {self.folder}", flush=True)
+        say(f"Run folder: {self.folder}")
         self.push(self.say_how_to_resume)
         bar = tqdm(initial=self.global_step, total=self.args.total_timesteps, unit="step", disable=None)
         self.bar, self.started = self.enter_context(bar), time.monotonic() - self.seconds
@@ -1095,15 +1125,19 @@ class Run(ExitStack):
         saved = read_checkpoint(self.folder)
         for name in self.parts.keys() & saved.keys():
             self.parts[name].load_state_dict(saved[name])
-        torch.set_rng_state(saved["random_state"])  # the envs' seeds follow from the run's seed and step
         self.global_step, self.seconds, self.wandb_id = saved["global_step"], saved["train_seconds"], saved["wandb_id"]
+        planned = saved["settings"]["total_timesteps"]
+        self.took_over = self.global_step if self.args.total_timesteps > planned else saved.get("took_over")
         if self.args.eval_every and (self.folder / "best.pt").exists():  # scored anew, as the flags may have changed
             best = make_agent(replace(self.args, evaluate=str(self.folder / "best.pt")))
             self.best_return = means(evaluate(best, self.args, "choosing"), self.amounts)["episodic_return"]
+        torch.set_rng_state(saved["random_state"])  # the envs' seeds follow from the run's seed and step
         kept = [row for row in self.read_rows() if row["global_step"] <= self.global_step]  # later ones will come again
         with self.replacing("metrics.jsonl") as file:
             file.writelines(f"{json.dumps(row)}\n".encode() for row in kept)
         if not self.is_over():
+            if self.global_step >= planned or (self.folder / "summary.json").exists():
+                self.save(f"finished-{self.global_step}.pt")
             (self.folder / "summary.json").unlink(missing_ok=True)
 
     def read_rows(self) -> Iterator[dict[str, float]]:
@@ -1126,7 +1160,8 @@ class Run(ExitStack):
             raise RunError(f"NaN or infinite weight at step {self.global_step}")
         state = {"format_version": FORMAT_VERSION, "script": SCRIPT, "settings": plain_settings(self.args)}
         state |= {"global_step": self.global_step, "train_seconds": self.seconds, "best_return": self.best_return}
-        state |= {"wandb_id": self.wandb_id, "random_state": torch.get_rng_state()} | layout(self.agent)
+        state |= {"wandb_id": self.wandb_id, "took_over": self.took_over, "random_state": torch.get_rng_state()}
+        state |= {"answers": answers(self.agent), **self.agent.layout}
         state |= {key: part.state_dict() for key, part in self.parts.items()}
         with self.replacing(name) as file:
             torch.save(tree_map_only(Tensor, Tensor.cpu, state), file)
@@ -1136,6 +1171,12 @@ class Run(ExitStack):
 
     def is_over(self) -> bool:
         return self.ended_early or self.global_step >= self.args.total_timesteps
+
+    def pace(self) -> float:
+        """Falls from 1 to 0 over the run. For a trained agent, which full steps would undo, it first rises from 0."""
+        total = self.args.total_timesteps
+        rise = 1.0 if self.took_over is None else (self.global_step - self.took_over + 1) / (total - self.took_over)
+        return min(rise, 1 - self.global_step / total)
 
     def record(self, steps: int, episodes: list[dict[str, float]], metrics: dict[str, Any]) -> None:
         """Close an iteration: log it, and evaluate or save if it is time to."""
@@ -1154,7 +1195,7 @@ class Run(ExitStack):
         try:
             row |= self.keep_if_best() if evaluates else {}
         finally:  # an evaluation that fails or is stopped costs no training
-            with open(self.folder / "metrics.jsonl", "a") as file:
+            with open(self.folder / "metrics.jsonl", "a", encoding="utf-8") as file:
                 print(json.dumps(row), file=file)
             if evaluates or self.seconds - self.saved_at > CHECKPOINT_SECONDS:
                 self.save()
@@ -1181,39 +1222,39 @@ class Run(ExitStack):
         self.bar.close()
         if self.ended_early and self.args.eval_every:
             self.keep_if_best()
-        curve = self.draw_curve()
+        say(f"Learning curve: {self.draw_curve()}")
         summary = score(self.agent, self.args, self.folder, self.amounts)
         summary |= {"global_step": self.global_step, "train_seconds": self.seconds}
         with self.replacing("summary.json") as file:
             file.write(json.dumps(summary, indent=2).encode())
-        print(f"Learning curve: {curve}")
-        show(self.agent, self.args, summary)
+        returns = [row["charts/episodic_return"] for row in self.read_rows() if "charts/episodic_return" in row]
+        say(review(returns, summary["eval_return_mean"]))
+        video = show(self.agent, self.args, summary)
         row: dict[str, Any] = {"global_step": self.global_step, "eval/episodic_return": summary["eval_return_mean"]}
         row |= {f"eval/{key}": summary.get(f"eval_{key}_mean") for key in self.args.log_info}
-        if self.wandb and (self.folder / "video.gif").exists():
-            row["video"] = sys.modules["wandb"].Video(str(self.folder / "video.gif"), format="gif")
+        if self.wandb and video:
+            row["video"] = sys.modules["wandb"].Video(str(video), format="gif")
         self.tell_wandb("log", row)
         return summary
 
     def draw_curve(self) -> Path:
-        """The return in training. If episodes are too long to make a curve, the reward per step."""
+        """The episodes' return, length and --log-info values. If too few have ended, the reward per step."""
         import matplotlib.figure
-        import matplotlib.ticker
 
-        rows = list(self.read_rows())
-        has_returns = sum("charts/episodic_return" in row for row in rows) >= min(5, len(rows))
-        key, label = (
-            ("charts/episodic_return", "return") if has_returns else ("charts/reward_per_step", "reward per step")
-        )
-        points = [(row["global_step"], row[key]) for row in rows if key in row]
-        size = len(points) // 100 + 1  # a long run's rows are averaged, since each may hold a single episode
-        smooth = [np.mean(points[start : start + size], 0) for start in range(0, len(points), size)]
-        with matplotlib.rc_context({"font.size": 20, "text.parse_math": False, "axes.grid": True}):
-            figure = matplotlib.figure.Figure((12.8, 7.2), dpi=125, layout="constrained")
-            axes = figure.subplots()
-            axes.plot(*np.transpose(smooth), ".-", linewidth=3)
-            axes.set(title=f"{self.args.exp_name} on {self.args.env_id}", xlabel="steps", ylabel=f"{label} in training")
-            axes.xaxis.set_major_formatter(matplotlib.ticker.EngFormatter(sep=""))
+        rows, keys = list(self.read_rows()), ["episodic_return", "episodic_length", *self.args.log_info]
+        if sum("charts/episodic_return" in row for row in rows) < min(5, len(rows)):
+            keys[0] = "reward_per_step"
+        with matplotlib.rc_context({"font.size": 18, "text.parse_math": False, "axes.grid": True}):
+            figure = matplotlib.figure.Figure((12.8, 3.6 * len(keys)), dpi=125, layout="constrained")
+            for key, axes in zip(keys, figure.subplots(len(keys), sharex=True), strict=True):
+                points = [(row["global_step"], row[f"charts/{key}"]) for row in rows if f"charts/{key}" in row]
+                size = len(points) // 100 + 1  # a long run's rows are averaged, since each may hold a single episode
+                smooth = [np.mean(points[start : start + size], 0) for start in range(0, len(points), size)]
+                axes.plot(*np.transpose(smooth), marker=".", linewidth=3)
+                axes.set_ylabel(key.replace("_", " "))
+            axes.set_xlabel("steps of training")
+            axes.xaxis.set_major_formatter("{x:,.0f}")
+            figure.suptitle(f"{self.args.exp_name} on {self.args.env_id}")
             figure.savefig(self.folder / "curve.png")
         return self.folder / "curve.png"
 
@@ -1223,7 +1264,7 @@ class Run(ExitStack):
             command = f"train(Args(resume={str(self.folder)!r}))"  # in a notebook, where there is no file
             if "__file__" in globals():
                 command = shlex.join([sys.executable, __file__, "--resume", str(self.folder)])
-            print(f"Learning curve: {self.draw_curve()}\nStopped. Continue from the last checkpoint with:\n{command}")
+            say(f"Learning curve: {self.draw_curve()}\nStopped. Continue from the last checkpoint with:\n{command}")
 
     def start_wandb(self) -> None:
         import wandb
@@ -1281,7 +1322,7 @@ def read_checkpoint(source: str | Path) -> dict[str, Any]:
 
 
 def upgraded(saved: dict[str, Any]) -> dict[str, Any]:
-    """Formats 1 and 2 in today's. A setting that a run lacks takes the value that it was trained with."""
+    """Earlier formats in today's. A setting that a run lacks takes the value that it was trained with."""
     if "script" not in saved:
         raise UsageError("that file was written by another program, such as ppo_pixels.py: open it with that one")
     settings = saved["settings"]
@@ -1289,6 +1330,8 @@ def upgraded(saved: dict[str, Any]) -> dict[str, Any]:
         implied = {"check_env": False, "fallback_limit": 1000, "max_memory_gb": 1024.0, "init_gain": math.sqrt(2)}
         implied |= {"noise_steps": 1}
         settings = implied | settings | {"vectorization": settings["vectorization"].replace("auto", "sync")}
+    for part in {"agent", "reference"} & saved.keys():
+        saved[part] = RunningMoments().state_dict(prefix="advantage_moments.") | saved[part]
     return saved | {"settings": settings}
 
 
@@ -1315,47 +1358,82 @@ def load_args(source: str | Path) -> Args:
     if saved["script"] != SCRIPT or settings.keys() - defaults.keys():
         raise UsageError(f"{source} was written by {saved['script']}.py or an edited copy: open it with that file")
     del settings["resume"]  # the rest then count as named
+    settings["log_info"] = [key for key in settings.get("log_info", ()) if key not in OWN_NAMES]
     for name, value in settings.items():
         if isinstance(defaults[name], tuple | Path):  # JSON has neither
             settings[name] = type(defaults[name])(value)
     return Args(**settings)
 
 
-def layout(agent: Agent) -> dict[str, Any]:
-    """What the weights' shapes do not show: the sizes of the choices, and the order of an observation's parts."""
+def leaves(space: gym.Space, path: tuple = ()) -> Iterator[tuple[tuple, Any]]:
+    """Every space inside Dicts and Tuples, with the keys that lead to it."""
+    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+        for key, part in space.items() if isinstance(space, gym.spaces.Dict) else enumerate(space):
+            yield from leaves(part, (*path, key))
+    else:
+        yield path, space
 
-    def names(space: gym.Space) -> list[str]:
-        parts: Any = enumerate(space) if isinstance(space, gym.spaces.Tuple) else getattr(space, "items", tuple)()
-        return [f"{key}/{name}".rstrip("/") for key, part in parts for name in names(part) or [""]]
 
-    return {"choices": getattr(agent.actor, "sizes", None), "keys": names(agent.observation_space)}
+def layout(env: gym.Env) -> dict[str, Any]:
+    """What gives an agent's inputs and outputs their meaning, although the weights' shapes do not show it."""
+    space: Any = env.action_space
+    is_box, parts = isinstance(space, gym.spaces.Box), dict(leaves(env.observation_space))
+    pictures = [part for part in parts.values() if np.ndim(getattr(part, "high", 0)) > 1]
+    return {
+        "choices": None if is_box else choice_sizes(space),
+        "keys": ["/".join(map(str, path)) for path in parts if path],
+        "pictures": [f"{x.shape} in {x.low.min():g}..{x.high.max():g}" for x in pictures if x.high.max() in (1, 255)],
+        "action_bounds": np.array([space.low, space.high] if is_box else getattr(space, "start", 0)).tolist(),
+        "action_parts": [(*path, gym.spaces.flatdim(x)) for path, x in leaves(env.unwrapped.action_space) if path],
+    }
 
 
-def load_weights(agent: Agent, saved: dict[str, Any]) -> None:
-    """Take over a saved agent. From another script, the parts that both have: GRPO has no critic."""
-    for name, ours in layout(agent).items():
+@torch.no_grad()
+def answers(agent: Agent) -> list[Tensor]:
+    """The policy's outputs for some made-up observations. A file with other layers or another policy gives others."""
+    moments = agent.observation_moments
+    observations = moments.mean + moments.std * torch.arange(8 * len(moments.mean)).sin().view(8, -1).to(agent.device)
+    with seeded(0):
+        policy = agent.eval().actor(agent.normalize(observations))
+        outputs = policy.mode(), policy.log_prob(policy.mode()), agent(observations)
+    agent.train()
+    return [output for output in outputs if output.is_floating_point()]  # rounding could tip a discrete choice
+
+
+def load_weights(agent: Agent, saved: dict[str, Any], is_new_run: bool) -> None:
+    """Take over a saved agent, unless it would not act here as it did where it was saved."""
+    if "answers" not in saved:  # an earlier format, whose layout only its own env can tell
+        of_env = {name: x for name, x in saved["settings"].items() if name in ("env_id", "env_kwargs", "wrappers")}
+        with suppress(Exception), make_env(Args(**of_env)) as env:
+            saved = layout(env) | saved
+    for name, ours in agent.layout.items():
         if saved.get(name, ours) != ours:
             raise UsageError(f"the saved agent has the {name} {saved[name]}, and this env has {ours}")
     weights = saved["agent"]
-    if saved["script"] != SCRIPT:
-        shared = tuple(part for part, _ in agent.named_children() if any(key.startswith(part) for key in weights))
-        kept = {name: value for name, value in agent.state_dict().items() if not name.startswith(("actor", *shared))}
+    if is_new_run:  # its rewards may have another size, and it may add a critic or drop one
+        parts = [part for part, _ in agent.named_children() if part not in ("return_moments", "advantage_moments")]
+        shared = tuple(part for part in parts if any(name.startswith(part) for name in weights))
+        kept = {name: value for name, value in agent.state_dict().items() if not name.startswith(shared)}
         weights = kept | {name: value for name, value in weights.items() if name.startswith(shared)}
     try:
         agent.load_state_dict(weights)
     except RuntimeError as error:
         raise UsageError(f"the saved agent does not fit this env's spaces, or this file's networks. {error}") from None
+    for then, now in zip(saved.get("answers", ()), answers(agent), strict=False):
+        if then.shape != now.shape or (then - now).norm() > 0.01 * then.norm() + 1e-3:
+            raise UsageError("that agent comes from a file with another network or policy: open it with that one")
 
 
 def make_agent(args: Args) -> Agent:
     """A new agent, or the saved one that --evaluate, --resume or --init-from names."""
     with make_env(args) as env:
         check_env(env, args)
-        first = None if args.evaluate else torch.tensor(try_env(env, args))
+        first = torch.tensor([] if args.evaluate else try_env(env, args))
         agent = Agent(env, args)
-    if source := args.evaluate or args.resume or args.init_from:
-        load_weights(agent, read_checkpoint(source))
-    if first is not None and args.init_from and not args.resume:
+    if source := args.evaluate or args.resume:
+        load_weights(agent, read_checkpoint(source), is_new_run=False)
+    elif args.init_from:
+        load_weights(agent, read_checkpoint(args.init_from), is_new_run=True)
         moments = agent.observation_moments
         moved = ~moments.varies() & (moments.mean != first)  # a constant's new value must not pass for variation
         moments.mean[moved], moments.std[moved] = first[moved], 1e-30
@@ -1403,7 +1481,7 @@ def check_env(env: gym.Env, args: Args) -> None:
 def try_env(env: gym.Env, args: Args) -> np.ndarray:
     """Refuse an env that cannot be read, or whose rollouts would be too large. Returns a first flat observation."""
     try:
-        first = FlatEnv(env, args).reset(seed=0)[0]
+        first = FlatEnv(env, args).reset(seed=args.seed % 2**30)[0]
     except RunError as error:
         raise UsageError(error) from None
     steps, most = time_limit(env) or 1, longest_rollout(env, args)
@@ -1439,15 +1517,15 @@ def require(args: Args, valid: str, is_valid: Callable[[float], bool], names: st
 def check_args(args: Args) -> None:
     require(args, "from 0 to 4,294,967,295", lambda x: 0 <= x < 2**32, "seed")
     require(args, "from -10 to 10", lambda x: -10 <= x <= 10, "init_log_std")
-    require(args, "from 0 to 1", lambda x: 0 <= x <= 1, "gamma")
+    require(args, "from 0 to 1", lambda x: 0 <= x <= 1, "gamma gae_lambda")
     require(args, "at least 0", lambda x: x >= 0, "eval_every ent_coef kl_coef")
     require(args, "above 0", lambda x: x > 0, "total_timesteps num_envs eval_episodes fallback_limit max_memory_gb")
     require(args, "above 0", lambda x: x > 0, "update_epochs num_minibatches learning_rate hidden_dim init_gain")
     require(args, "above 0", lambda x: x > 0, "n_groups max_zscore clip_coef clip_coef_high noise_steps")
-    fewest = args.n_groups * (2 if shares_starts(args) else 1)  # a z-score needs two episodes to compare
+    fewest = args.n_groups * (1 if args.advantage == "rank" else 2)  # a z-score needs two episodes to compare
     if args.num_envs < fewest and not (args.resume or args.evaluate):
         raise UsageError(f"--n-groups {args.n_groups} needs at least {fewest} episodes: lower it, or raise --num-envs")
-    if shares_starts(args) and (args.vectorization == "native" or not args.baseline):
+    if args.advantage != "rank" and (args.vectorization == "native" or not args.baseline):
         raise UsageError("--no-baseline, and --vectorization native with its one seed, are for --advantage rank only")
     if "" in (args.run_dir, args.resume, args.evaluate, args.init_from):
         raise UsageError("a path is empty. Is a shell variable unset?")
@@ -1471,6 +1549,16 @@ def env_keywords(args: Args) -> dict[str, Any]:
         with suppress(ValueError, TypeError, SyntaxError):
             return {**parse(str(args.env_kwargs))}
     raise UsageError(f'--env-kwargs must be a JSON object like {{"g": 9.8}}, or plain literals, not {args.env_kwargs}')
+
+
+def note_names(cls: type, **keywords: Any) -> Any:
+    """Makes each `Args` know which fields a program named. `dataclasses.replace` names all, which says nothing."""
+    args: Any = object.__new__(cls)
+    args.named = set(keywords) if len(keywords) < len(fields(cls)) else set()
+    return args
+
+
+Args.__new__ = note_names  # type: ignore[method-assign]
 
 
 def saved_defaults(args: Args) -> tuple[Args, set[str]]:
@@ -1510,10 +1598,14 @@ def settled(args: Args) -> Args:
     for name in sorted(fixed & ours.keys()):
         if ours[name] != saved[name]:
             raise UsageError(f"{flag(name)} {ours[name]} conflicts with the saved run, which has {saved[name]}")
+    if taken_names := OWN_NAMES.intersection(args.log_info):
+        raise UsageError(f"--log-info {min(taken_names)} would replace a metric of that name: rename it in a wrapper")
+    source = args.resume or args.evaluate
+    if source and args.run_dir and folder_of(args.run_dir).resolve() != folder_of(source).resolve():
+        raise UsageError("--resume and --evaluate write to the run's own folder: drop --run-dir, or use --init-from")
     if args.resume:
-        checkpoint = Path(args.run_dir or folder_of(args.resume)).expanduser().resolve() / "checkpoint.pt"
-        if Path(args.resume).expanduser().resolve() not in (checkpoint, checkpoint.parent):
-            raise UsageError("--resume goes on in the run's folder, from checkpoint.pt. For a new run, use --init-from")
+        if Path(args.resume).expanduser().is_file() and Path(args.resume).name != "checkpoint.pt":
+            raise UsageError("--resume goes on from the run's checkpoint.pt. For a new run, use --init-from")
         taken = read_checkpoint(args.resume)["global_step"]
         if args.total_timesteps < min(defaults.total_timesteps, taken):
             raise UsageError(f"--total-timesteps {args.total_timesteps} conflicts with the run's {taken} steps so far")

@@ -1,29 +1,22 @@
-r"""PPO (Proximal Policy Optimization), in one file.
+"""PPO (Proximal Policy Optimization), in one file.
 
     python ppo_continuous.py
-    python ppo_continuous.py --env-id CartPole-v1 --total-timesteps 200000
+    python ppo_continuous.py --paper --env-id Hopper-v5
 
 Each iteration:
   1. Play `num_steps` steps in each of `num_envs` envs.
-  2. Over the last few such rollouts, estimate how much better each action did than the critic expected (GAE).
+  2. Estimate how much better each action did than the critic expected (GAE).
   3. Make the better actions likelier, within a clip range, and fit the critic.
 
-Paper: Schulman et al. 2017, arXiv 1707.06347. Its update is that of a window of one rollout, with Adam:
+Paper: Schulman et al. 2017, arXiv 1707.06347. From `train` to the end of Update is its algorithm. As in most
+implementations, observations, rewards and advantages are normalised, and time limits bootstrap. The lines marked
+"addition" call what the next section adds to learn sooner. --paper turns those off, and takes the paper's settings.
 
-    python ppo_continuous.py --window 1 --soap-dim 0 --steer-kl 0 --bound-coef 0 --no-hold-noise \
-        --num-steps 128 --update-epochs 10 --learning-rate 3e-4 --clip-coef 0.2
+Shapes: T steps, N envs, B real steps in a batch, obs_dim and act_dim flat sizes.
 
-Also added: observations and rewards are normalised, time limits bootstrap, gradients are clipped, the critic has
-LayerNorm (--critic-norm), the more joints a body has, the less noise each starts with (--init-log-std), and the envs'
-episodes are put out of step (--stagger).
-
-Shapes: T steps, N envs, B real steps in a batch (at most window * T * N), obs_dim and act_dim flat sizes.
-Discrete actions have no act_dim axis.
-
-Read from `train` to the end of Update, which is the whole algorithm. Until Networks, know that `agent.normalize`
-standardises observations, and that `agent.actor` maps the result to a policy: sample(), log_prob(actions), entropy().
-To change it, copy the file, and name your runs with --exp-name. Each leaves a folder with its agent, curve.png, and
-metrics.jsonl for your own plots. The curve is of sampled actions, and the final score of the most likely ones.
+Until Networks, know that `agent.normalize` standardises observations, and that `agent.actor` maps the result to a
+policy: sample(), log_prob(actions), entropy(). To change the file, copy it, and name your runs with --exp-name. Each
+leaves a folder with its agent, metrics.jsonl and curve.png. Training samples actions; the score takes the likeliest.
 """
 
 import ast
@@ -39,7 +32,6 @@ import shlex
 import signal
 import sys
 import time
-import uuid
 import zipfile
 import zlib
 from collections import deque
@@ -53,7 +45,6 @@ from typing import Any, Literal, NamedTuple
 
 import filelock
 import gymnasium as gym
-import mujoco
 import numpy as np
 import torch
 import tyro
@@ -71,40 +62,10 @@ SCRIPT = "ppo_continuous"
 class Args:
     """Train a PPO agent."""
 
+    paper: bool = False
+    """take the paper's settings for MuJoCo, and none of the additions, for every flag that is not given"""
     clip_coef: float = 0.15
     """how far an action's probability ratio may move from 1 and still be rewarded; higher takes bolder steps"""
-    window: int = 4
-    """how many of the latest rollouts each update trains on; 1 is on-policy"""
-    steer_kl: float = 0.02
-    """steer the actor's learning rate so that an update's KL is this times the share of the run left; 0 for never"""
-    soap_dim: int = 256
-    """SOAP turns the sides of weight matrices that are at most this long; 0 is plain Adam"""
-    hold_noise: bool = True
-    """keep the noise in Box actions above its initial size times the share of the run left"""
-    bound_coef: float = 0.1
-    """weight of the penalty on a Box action's mean for straying past its bounds"""
-    clip_vloss: bool = False
-    """hold the critic's predictions within the same distance of their old values"""
-    recompute_adv: bool = False
-    """estimate the advantages anew before each epoch, with what the critic has just learned"""
-    norm_adv: bool = True
-    """scale each batch's advantages to mean 0 and standard deviation 1"""
-    ent_coef: float = 0.0
-    """weight of the entropy bonus; higher keeps the policy exploring"""
-    vf_coef: float = 0.5
-    """weight of the critic's loss"""
-    max_grad_norm: float = 0.5
-    """longer gradients are shortened to this length"""
-    target_kl: float | None = None
-    """skip the remaining epochs once an epoch's KL from the old policy passes this"""
-    update_epochs: int = 1
-    """passes over each batch; more learns more per step and takes longer"""
-    num_minibatches: int | None = None
-    """gradient steps per pass; by default one for every 512 steps in the window, and at least 4"""
-    learning_rate: float = 2e-3
-    """the optimiser's step size; --steer-kl moves the actor's between 1/16 and 3 times this"""
-    anneal_lr: bool = True
-    """lower the learning rate linearly to 0 over the run"""
     gamma: float = 0.993
     """discount per step; nearer 1 looks further ahead"""
     gae_lambda: float = 0.92
@@ -113,10 +74,26 @@ class Args:
     """envs played side by side"""
     num_steps: int = 32
     """steps per env in each iteration"""
-    stagger: bool = True
-    """restart the envs one after another early on, so that every rollout holds all stages of an episode"""
-    noise_steps: int = 1
-    """early in a run, a quarter of the envs keep their noise for this many steps, to find rare rewards; 1 for none"""
+    update_epochs: int = 1
+    """passes over each batch; more learns more per step and takes longer"""
+    num_minibatches: int | None = None
+    """gradient steps per pass; by default one for every 512 steps in the batch, and at least 4"""
+    learning_rate: float = 2e-3
+    """the optimiser's step size; --steer-kl moves the actor's between 1/16 and 3 times this"""
+    anneal_lr: bool = True
+    """lower the learning rate, and the KL that --steer-kl aims at, linearly to 0 over the run"""
+    ent_coef: float = 0.0
+    """weight of the entropy bonus; higher keeps the policy exploring"""
+    vf_coef: float = 0.5
+    """weight of the critic's loss"""
+    clip_vloss: bool = False
+    """hold the critic's predictions within --clip-coef of their old values"""
+    max_grad_norm: float | None = None
+    """shorten longer gradients to this length, which also plays down rare, large rewards"""
+    target_kl: float | None = None
+    """skip an update's remaining gradient steps once the KL from the old policy passes this"""
+    norm_adv: bool = True
+    """centre each batch's advantages, and divide them by their running spread"""
     hidden_dim: int = 128
     """width of each of the two hidden layers"""
     critic_norm: bool = True
@@ -129,6 +106,17 @@ class Args:
     """divide rewards by the running spread of the discounted return"""
     norm_obs: bool = True
     """standardise observations by their running mean and spread"""
+
+    window: int = 4
+    """how many of the latest rollouts each update trains on; 1 is on-policy"""
+    steer_kl: float = 0.02
+    """steer the actor's learning rate so that an update has this KL; 0 for never"""
+    hold_noise: bool = True
+    """let the noise in Box actions fall no lower than its initial size times the share of the run left"""
+    bound_coef: float = 0.1
+    """weight of the penalty on a policy that strays too far to come back; 0 for none"""
+    soap_dim: int = 256
+    """SOAP turns the sides of weight matrices that are at most this long; 0 is plain Adam"""
 
     env_id: str = "HalfCheetah-v5"
     """a Gymnasium id, or module:Id for an env that a module in the working directory registers"""
@@ -182,11 +170,12 @@ class Args:
     wandb_entity: str | None = None
     """the wandb team for --track; by default your own"""
 
-    def __new__(cls, **keywords: Any) -> "Args":
-        """Note what a program names, for `settled`. `dataclasses.replace` names everything, which says nothing."""
-        args = super().__new__(cls)
-        vars(args)["named"] = set(keywords) if len(keywords) < len(fields(cls)) else set()
-        return args
+
+# What --paper gives: its Table 3, with minibatches of 2048 / 32 = 64 steps, then its networks, then no additions.
+PAPER: dict[str, Any] = {"num_envs": 1, "num_steps": 2048, "update_epochs": 10, "num_minibatches": 32}
+PAPER |= {"learning_rate": 3e-4, "clip_coef": 0.2, "gamma": 0.99, "gae_lambda": 0.95}
+PAPER |= {"hidden_dim": 64, "critic_norm": False, "init_gain": math.sqrt(2), "init_log_std": 0.0}
+PAPER |= {"window": 1, "steer_kl": 0.0, "hold_noise": False, "bound_coef": 0.0, "soap_dim": 0}
 
 
 # ====================================================== Training ======================================================
@@ -200,26 +189,27 @@ def train(args: Args, callback: Callable[[dict[str, float]], bool | None] | None
             return evaluate_saved(args)
         agent = make_agent(args)
         groups = [{"params": agent.actor.parameters()}, {"params": agent.critic.parameters()}]
-        optimizer = Soap(groups, args.learning_rate, args.soap_dim)
+        optimizer = Soap(groups, args.learning_rate, args.soap_dim)  # addition, in place of Adam
         saved = {"agent": agent, "optimizer": optimizer}  # what a checkpoint holds
+        window, noise = Window(args), HeldNoise(agent.actor, args)
+        metrics: dict[str, Any] = {}
 
         with closing(make_envs(args)) as envs, Run(args, callback, **saved) as run:
             rollouts = collect_rollouts(envs, agent, args, run.global_step)
-            window: deque[Rollout] = deque(maxlen=args.window)
-            kl = 0.0
             while not run.is_over():
-                remaining = 1 - run.global_step / args.total_timesteps
-                set_learning_rates(optimizer, kl, remaining, args)
-                hold_noise(agent.actor, remaining, args)
+                if args.anneal_lr:
+                    for group in optimizer.param_groups:
+                        group["lr"] = run.pace() * args.learning_rate  # the pace falls from 1 to 0
+                steer_rate(optimizer, metrics.get("losses/kl", 0), run.pace(), args)  # addition
+                noise.hold(run.global_step)  # addition
 
                 rollout = next(rollouts)
-                window.append(rollout)
-                metrics = {"charts/reward_per_step": rollout.rewards[rollout.real].mean()}
-                metrics |= update(agent, optimizer, joined(window), args)
-                kl = metrics["losses/kl"]
+                batch = window.make_batch(agent, rollout)  # addition: `make_batch`, on the last few rollouts
+                metrics = update(agent, optimizer, batch, args)
 
                 # The normaliser moves last, so that the update saw the same inputs as the policy that acted.
                 agent.observation_moments.update(rollout.observations[:-1][rollout.real])
+                metrics["charts/reward_per_step"] = rollout.rewards[rollout.real].mean()
                 run.record(int(rollout.real.sum()), rollout.episodes, metrics)
             envs.close()  # before the evaluation, since some simulators allow only one open copy
             return run.finish()
@@ -240,7 +230,6 @@ class Rollout:
 
     observations: np.ndarray  # (T + 1, N, obs_dim); step t leads to row t + 1, even when it ends an episode
     actions: Tensor  # (T, N, act_dim), as sampled, before `to_env` scales and clips them
-    log_probs: Tensor  # (T, N), under the policy that acted
     rewards: np.ndarray  # (T, N)
     terminated: np.ndarray  # (T, N), the episode is over and nothing follows
     truncated: np.ndarray  # (T, N), the episode was cut short by a time limit
@@ -255,15 +244,7 @@ def collect_rollouts(envs: Any, agent: "Agent", args: Args, global_step: int) ->
     agent.observation_moments.centre_on_first(observation)  # a new run has no statistics yet
     ended = np.zeros(args.num_envs, bool)
     episode_return, discounted_return, length = np.zeros((3, args.num_envs))
-    explorer = Explorer(args)
-    for iteration in itertools.count():
-        # Envs that start together reach their time limit together, and each rollout would show one stage of an episode.
-        # So they restart once, in 16 groups: group n after n windows, while group 0 just carries on.
-        restart = np.arange(args.num_envs) % 16 * args.window == iteration
-        if args.stagger and iteration > 0 and restart.any() and args.vectorization != "native":
-            observation[restart] = envs.reset(options={"reset_mask": restart})[0][restart]
-            ended[restart] = episode_return[restart] = discounted_return[restart] = length[restart] = 0
-
+    while True:
         actions, infos, episodes = [], [], []
         observations = np.empty((args.num_steps + 1, *observation.shape))
         rewards, discounted_returns = np.zeros((2, args.num_steps, args.num_envs))
@@ -271,14 +252,14 @@ def collect_rollouts(envs: Any, agent: "Agent", args: Args, global_step: int) ->
         observations[0] = observation
         for t in range(args.num_steps):
             with torch.inference_mode():
-                action = explorer.sample(agent.actor(agent.normalize(observations[t])), global_step)
+                action = agent.actor(agent.normalize(observations[t])).sample()
             observation, rewards[t], terminated[t], truncated[t], info = envs.step(agent.to_env(action))
             observations[t + 1] = observation
             actions.append(action)
             infos.append(info)
             real[t] = ~ended  # as of the step before
             ended = terminated[t] | truncated[t]
-            global_step += int(real[t].sum())  # ends the lasting noise, and says where a NaN arose
+            global_step += int(real[t].sum())  # only to say where a NaN arose
             check_finite(global_step, observation=observation, reward=rewards[t])
 
             episode_return += rewards[t]
@@ -291,47 +272,7 @@ def collect_rollouts(envs: Any, agent: "Agent", args: Args, global_step: int) ->
 
         if real.any():  # a very short rollout may hold only resets
             agent.return_moments.update(discounted_returns[real])
-            taken = torch.stack(actions)
-            log_probs = action_log_probs(agent, observations, taken)
-            yield Rollout(observations, taken, log_probs, rewards, terminated, truncated, real, infos, episodes)
-
-
-@torch.no_grad()
-def action_log_probs(agent: "Agent", observations: np.ndarray, actions: Tensor) -> Tensor:
-    """Of a rollout's actions, under the policy as it is now."""
-    return agent.actor(agent.normalize(observations[:-1])).log_prob(actions)
-
-
-def joined(rollouts: deque[Rollout]) -> Rollout:
-    """One after another, as one long rollout. Where --stagger restarted an env between two, a step leads nowhere."""
-    for first, second in itertools.pairwise(rollouts):
-        first.real[-1] &= (first.observations[-1] == second.observations[0]).all(-1)
-    columns = {name: [vars(each)[name] for each in rollouts] for name in vars(rollouts[0])}
-    columns["observations"] = [part[:-1] for part in columns["observations"]] + [rollouts[-1].observations[-1:]]
-    join: Any = {Tensor: torch.cat, np.ndarray: np.concatenate, list: partial(sum, start=[])}
-    return Rollout(**{name: join[type(parts[0])](parts) for name, parts in columns.items()})
-
-
-class Explorer:
-    """Samples actions. In a run's first quarter, every fourth env repeats its random numbers for `noise_steps` steps.
-
-    Fresh draws at every step, such as left, right, left, cancel out, and seldom lead as far as a distant reward. The
-    update treats this lasting noise as if it were fresh. That biases the gradient, which is why it stops.
-    """
-
-    def __init__(self, args: Args) -> None:
-        self.hold, self.until, self.steps = args.noise_steps, args.total_timesteps / 4, 0
-
-    def sample(self, policy: Any, global_step: int) -> Tensor:
-        actions: Tensor = policy.sample()
-        if self.hold > 1 and global_step < self.until:
-            if self.steps % self.hold == 0:
-                self.seed = int(torch.randint(2**31, ()))
-            self.steps += 1
-            with torch.random.fork_rng(devices=[]):  # leaves the generator as it was
-                torch.default_generator.manual_seed(self.seed)
-                actions[3::4] = policy.sample()[3::4]
-        return actions
+            yield Rollout(observations, torch.stack(actions), rewards, terminated, truncated, real, infos, episodes)
 
 
 # ===================================================== Advantages =====================================================
@@ -343,7 +284,8 @@ def normalize_rewards(rewards: np.ndarray, rollout: Rollout, moments: "RunningMo
     If returns barely vary, or rewards are rare, the size of a typical reward stands in for their spread.
     """
     sizes = np.abs(rewards[rollout.real])
-    return rewards / max(float(moments.std), sizes.sum() / max(1, np.count_nonzero(sizes)))
+    typical = sizes.sum() / max(1, np.count_nonzero(sizes))
+    return rewards / max(float(moments.std), typical)
 
 
 def td_errors(
@@ -355,7 +297,8 @@ def td_errors(
 
 def gae(deltas: np.ndarray, ended: np.ndarray, gamma: float, gae_lambda: float | np.ndarray) -> np.ndarray:
     """A_t = delta_t + gamma * lambda * A_(t+1), within one episode. All arrays are (T, N)."""
-    advantages, carry = deltas.copy(), gamma * gae_lambda * ~ended
+    advantages = deltas.copy()
+    carry = gamma * gae_lambda * ~ended
     for t in reversed(range(len(deltas) - 1)):
         advantages[t] += carry[t] * advantages[t + 1]
     return advantages
@@ -366,38 +309,34 @@ class Batch(NamedTuple):
 
     observations: Tensor  # (B, obs_dim), normalised
     actions: Tensor  # (B, act_dim)
-    log_probs: Tensor  # (B,), under the policy that the update starts from
+    log_probs: Tensor  # (B,), under the old policy, which the update starts from
     advantages: Tensor  # (B,)
     values: Tensor  # (B,)
     returns: Tensor  # (B,), the critic's targets
 
 
 @torch.no_grad()
-def make_batch(agent: "Agent", rollout: Rollout, log_probs: Tensor, args: Args) -> Batch:
-    """Judge a rollout by the critic as it is now, for the policy that gives its actions `log_probs`.
-
-    An older policy may have acted. So each step is weighted by how much likelier its action has become, up to 2 times,
-    and GAE's sum fades at an action that has become less likely (V-trace). With a window of 1, every weight is 1.
-    """
-    weights = (log_probs - rollout.log_probs).exp().clamp(max=2).cpu().numpy()  # (T, N)
-    traces = weights.clip(max=1) * rollout.real
+def make_batch(agent: "Agent", rollout: Rollout, gae_lambda: float | np.ndarray, args: Args) -> Batch:
+    """Judge a rollout by the networks as they are now."""
     rewards, real = rollout.rewards, rollout.real
     if args.norm_reward:
         rewards = normalize_rewards(rewards, rollout, agent.return_moments)
     inputs = agent.normalize(rollout.observations)
     values = agent.critic(inputs).squeeze(-1).cpu().numpy()  # (T + 1, N)
     deltas = td_errors(rewards, values[:-1], values[1:], rollout.terminated, args.gamma)
-    lambdas = args.gae_lambda * np.roll(traces, -1, 0)  # row t looks ahead through the action of row t + 1
-    advantages = gae(deltas, rollout.terminated | rollout.truncated, args.gamma, lambdas)
+    advantages = gae(deltas, rollout.terminated | rollout.truncated, args.gamma, gae_lambda)
 
     # Indexing by `real` drops the resets, and turns (T, N) into (B,).
-    observations, actions, log_probs = inputs[:-1][real], rollout.actions[real], log_probs[real]
-    values, advantages, weights = values[:-1][real], advantages[real], weights[real]
-    returns = values + traces[real] * advantages
-    if args.norm_adv:
-        advantages = (advantages - np.average(advantages, weights=weights)) / (advantages.std() + 1e-8)
+    observations, actions = inputs[:-1][real], rollout.actions[real]
+    values, advantages = values[:-1][real], advantages[real]
+    returns = values + advantages
+    if args.norm_adv:  # dividing by this batch's own spread would shrink just those that hold a rare, large reward
+        advantages -= advantages.mean()
+        agent.advantage_moments.update(advantages)
+        advantages /= float(agent.advantage_moments.std) + 1e-8
+    log_probs = agent.actor(observations).log_prob(actions)
     tensor = inputs.new_tensor  # float32, on the networks' device
-    return Batch(observations, actions, log_probs, tensor(weights * advantages), tensor(values), tensor(returns))
+    return Batch(observations, actions, log_probs, tensor(advantages), tensor(values), tensor(returns))
 
 
 # ======================================================= Update =======================================================
@@ -412,30 +351,28 @@ def minibatches(batch: Batch, count: int) -> Iterator[Batch]:
 
 def clipped_policy_loss(ratio: Tensor, advantages: Tensor, clip_coef: float) -> Tensor:
     """-mean(min(ratio * A, clip(ratio, 1 - c, 1 + c) * A)): moving past the clip range earns nothing more."""
-    return -torch.min(ratio * advantages, ratio.clamp(1 - clip_coef, 1 + clip_coef) * advantages).mean()
+    clipped = ratio.clamp(1 - clip_coef, 1 + clip_coef)
+    return -torch.min(ratio * advantages, clipped * advantages).mean()
 
 
 def critic_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip_coef: float | None) -> Tensor:
     """mean((V - return)^2) / 2. With a clip, V earns nothing for moving further than that from its old value."""
     errors = nn.functional.mse_loss(values, returns, reduction="none")
     if clip_coef is not None:
-        errors = torch.max(errors, (values.clamp(old_values - clip_coef, old_values + clip_coef) - returns).square())
+        clipped = values.clamp(old_values - clip_coef, old_values + clip_coef)
+        errors = torch.max(errors, (clipped - returns).square())
     return 0.5 * errors.mean()
 
 
-def bound_loss(actor: Any, policy: Any) -> Tensor | float:
-    """Far past a bound, every sample is clipped to the same action, and no advantage would bring the mean back."""
-    if not isinstance(policy, Gaussian):
-        return 0.0
-    bounded = (actor.high - actor.low).flatten() < 1e18
-    return (bounded * (policy.mean.abs() - 1).relu().square()).sum(-1).mean()
+def approx_kl(log_ratio: Tensor) -> float:
+    """mean(ratio - 1 - log ratio): an estimate of KL(old || new) that is never below 0."""
+    return (log_ratio.expm1() - log_ratio).mean().item()
 
 
 def ratio_metrics(log_ratio: Tensor, clip_coef: float) -> dict[str, float]:
-    """Two estimates of KL(old || new), of which `approx_kl` is the less noisy, and the share of ratios out of range."""
     return {
-        "losses/approx_kl": (log_ratio.expm1() - log_ratio).mean().item(),
-        "losses/old_approx_kl": -log_ratio.mean().item(),
+        "losses/approx_kl": approx_kl(log_ratio),
+        "losses/old_approx_kl": -log_ratio.mean().item(),  # the same, but noisier
         "losses/clipfrac": (log_ratio.expm1().abs() > clip_coef).float().mean().item(),
     }
 
@@ -446,60 +383,176 @@ def explained_variance(values: Tensor, returns: Tensor) -> float:
     return 1 - (returns - values).var(correction=0).item() / variance if variance > 0 else 0.0
 
 
-def set_learning_rates(optimizer: torch.optim.Optimizer, kl: float, remaining: float, args: Args) -> None:
-    """The same rate moves one task's policy a hundred times as far as another's, so the actor's follows the last KL."""
-    actor, critic = optimizer.param_groups
-    if args.anneal_lr:
-        critic["lr"] = remaining * args.learning_rate
-    steered = actor["lr"] * 1.1 if kl < remaining * args.steer_kl else actor["lr"] / 1.1
-    actor["lr"] = min(max(steered, critic["lr"] / 16), 3 * critic["lr"]) if args.steer_kl else critic["lr"]
-
-
-def hold_noise(actor: nn.Module, remaining: float, args: Args) -> None:
-    """Less noise pays at once, and then ends the search for anything better. So the mean of log_std has a floor."""
-    log_std = getattr(actor, "log_std", None)
-    if args.hold_noise and isinstance(log_std, Tensor):
-        start = -0.5 * math.log(len(log_std)) if args.init_log_std is None else args.init_log_std
-        log_std.data += (start + math.log(remaining) - log_std.mean()).relu()
-
-
-def update(agent: "Agent", optimizer: torch.optim.Optimizer, rollout: Rollout, args: Args) -> dict[str, float]:
-    """Train the actor and the critic on a rollout. Of the metrics, the losses and `kl` are the last minibatch's."""
-    old_log_probs = action_log_probs(agent, rollout.observations, rollout.actions)
-    batch = make_batch(agent, rollout, old_log_probs, args)
-    parameters = list(agent.parameters())
-    value_clip = args.clip_coef if args.clip_vloss else None
-    fit = explained_variance(batch.values, batch.returns)
-    for epoch in range(args.update_epochs):
-        if epoch > 0 and args.recompute_adv:
-            batch = make_batch(agent, rollout, old_log_probs, args)._replace(values=batch.values)  # for the value clip
-        log_ratios = []
-        for part in minibatches(batch, args.num_minibatches or max(4, len(batch.actions) // 512)):
-            policy = agent.actor(part.observations)
-            log_ratio = policy.log_prob(part.actions) - part.log_probs
-            policy_loss = clipped_policy_loss(log_ratio.exp(), part.advantages, args.clip_coef)
-            values = agent.critic(part.observations).squeeze(-1)
-            value_loss = critic_loss(values, part.values, part.returns, value_clip)
-            entropy = policy.entropy()  # the mean over the minibatch
-            loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy
-            loss += args.bound_coef * bound_loss(agent.actor, policy)
-
-            optimizer.zero_grad()
-            loss.backward()
-            nn.utils.clip_grad_norm_(parameters, args.max_grad_norm, foreach=True)
-            optimizer.step()
-            log_ratios.append(log_ratio.detach())
-        metrics = ratio_metrics(torch.cat(log_ratios), args.clip_coef)
-        if args.target_kl is not None and metrics["losses/approx_kl"] > args.target_kl:
+def update(agent: "Agent", optimizer: torch.optim.Optimizer, batch: Batch, args: Args) -> dict[str, float]:
+    """Train the actor and the critic on one batch. Of the metrics, the losses and `kl` are the last minibatch's."""
+    count = args.num_minibatches or max(4, len(batch.actions) // 512)
+    epochs = [minibatches(batch, count) for _ in range(args.update_epochs)]
+    log_ratios: deque[Tensor] = deque(maxlen=count)
+    for part in itertools.chain(*epochs):
+        policy = agent.actor(part.observations)
+        log_ratio = policy.log_prob(part.actions) - part.log_probs
+        log_ratios.append(log_ratio.detach())
+        policy_loss = clipped_policy_loss(log_ratio.exp(), part.advantages, args.clip_coef)
+        values = agent.critic(part.observations).squeeze(-1)
+        value_loss = critic_loss(values, part.values, part.returns, args.clip_coef if args.clip_vloss else None)
+        entropy = policy.entropy()  # the mean over the minibatch
+        loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy
+        loss += args.bound_coef * bound_loss(agent.actor, policy)  # addition
+        if args.target_kl and approx_kl(log_ratio) > args.target_kl:
             break
-    moved = agent.actor(part.observations).log_prob(part.actions) - part.log_probs
-    return metrics | {
-        "losses/kl": (moved.expm1() - moved).mean().item(),
+
+        optimizer.zero_grad()
+        loss.backward()
+        if args.max_grad_norm:
+            nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm)
+        optimizer.step()
+    return ratio_metrics(torch.cat(list(log_ratios)), args.clip_coef) | {
+        "losses/kl": approx_kl(agent.actor(part.observations).log_prob(part.actions) - part.log_probs),
         "losses/policy_loss": policy_loss.item(),
         "losses/value_loss": value_loss.item(),
         "losses/entropy": entropy.item(),
-        "losses/explained_variance": fit,
+        "losses/explained_variance": explained_variance(batch.values, batch.returns),
     }
+
+
+# ===================================================== Additions ======================================================
+
+
+class Window:
+    """Trains on the last few rollouts. They can then be short, so the policy moves often, and on no less data.
+
+    An older policy may have acted. So each step is weighted by how much likelier its action has become, up to 2 times,
+    and GAE's sum fades at an action that has become less likely (V-trace). With a window of 1, every weight is 1.
+    """
+
+    def __init__(self, args: Args) -> None:
+        self.args = args
+        self.rollouts: deque[Rollout] = deque(maxlen=args.window)
+        self.acted: deque[Tensor] = deque(maxlen=args.window)  # each one's log-probabilities, as it was played
+
+    @torch.no_grad()
+    def make_batch(self, agent: "Agent", newest: Rollout) -> Batch:
+        self.rollouts.append(newest)
+        rollout = self.joined()
+        log_probs = agent.actor(agent.normalize(rollout.observations[:-1])).log_prob(rollout.actions)  # (T, N)
+        self.acted.append(log_probs[-len(newest.actions) :])
+        weights = (log_probs - torch.cat(list(self.acted))).exp().clamp(max=2)
+        traces = weights.clamp(max=1)
+        next_traces = traces.roll(-1, 0).cpu().numpy()  # row t looks ahead through the action of row t + 1
+
+        batch = make_batch(agent, rollout, self.args.gae_lambda * next_traces, self.args)
+        returns = batch.values + traces[rollout.real] * (batch.returns - batch.values)
+        return batch._replace(advantages=weights[rollout.real] * batch.advantages, returns=returns)
+
+    def joined(self) -> Rollout:
+        """The rollouts one after another, as one long one."""
+        columns: dict[str, Any] = {}
+        for name in vars(self.rollouts[0]):
+            parts = [getattr(rollout, name) for rollout in self.rollouts]
+            if name == "observations":  # each rollout's last row is the next one's first
+                parts = [part[:-1] for part in parts[:-1]] + parts[-1:]
+            columns[name] = torch.cat(parts) if isinstance(parts[0], Tensor) else np.concatenate(parts)
+        return Rollout(**columns)
+
+
+def steer_rate(optimizer: torch.optim.Optimizer, kl: float, pace: float, args: Args) -> None:
+    """Saves tuning the learning rate, which moves one task's policy a hundred times as far as another's.
+
+    The actor's rate is the critic's times a gain, which rises or falls by a tenth towards the KL that is wanted.
+    """
+    if args.steer_kl:
+        actor, critic = optimizer.param_groups
+        wanted = args.steer_kl * pace if args.anneal_lr else args.steer_kl
+        gain = actor.get("gain", 1.0) * (1.1 if kl < min(wanted, args.target_kl or math.inf) else 1 / 1.1)
+        actor["gain"] = min(max(gain, 1 / 16), 3)
+        actor["lr"] = actor["gain"] * critic["lr"]
+
+
+class HeldNoise:
+    """Keeps up the search for something better, which less noise would end, although less noise pays at once.
+
+    The mean of log_std has a floor that sinks over the run. An agent that arrives below it is not lifted.
+    """
+
+    def __init__(self, actor: nn.Module, args: Args) -> None:
+        self.log_std, self.args = getattr(actor, "log_std", None), args
+        self.last_level = -math.inf
+
+    def hold(self, global_step: int) -> None:
+        if self.args.hold_noise and isinstance(self.log_std, Tensor):
+            start = -0.5 * math.log(len(self.log_std)) if self.args.init_log_std is None else self.args.init_log_std
+            remaining = 1 - global_step / self.args.total_timesteps
+            floor = min(start + math.log(remaining), self.last_level)
+            shortfall = floor - self.log_std.mean().item()
+            if shortfall > 0:
+                self.log_std.data += shortfall
+            self.last_level = self.log_std.mean().item()
+
+
+def bound_loss(actor: Any, policy: Any) -> Tensor | float:
+    """Keeps a policy from a mistake that no advantage would undo, because no sample would try anything else."""
+    if isinstance(policy, Gaussian):  # far past a bound, every sample is clipped to the same action
+        bounded = (actor.high - actor.low).flatten() < 1e18
+        excess = (policy.mean.abs() - 1).relu()
+        return (bounded * excess.square()).sum(-1).mean()
+    if isinstance(policy, Categorical):  # an option far rarer than e^-5 is hardly ever drawn
+        allowed = policy.log_probs > NEVER / 2
+        excess = (-policy.log_probs - 5).relu()
+        return 0.1 * (allowed * excess).square().sum((-2, -1)).mean()
+    return 0.0
+
+
+class Soap(torch.optim.Adam):
+    """Adam, with each weight matrix turned into the basis in which its gradient's rows and columns are uncorrelated.
+
+    It gets further on the same data. Adam scales each coordinate alone, so it crawls along a valley between the axes.
+    Here the axes follow the valleys (Vyas et al. 2024, arXiv 2409.11321). A side longer than `soap_dim` is not turned.
+    """
+
+    def __init__(self, groups: list[dict[str, Any]], learning_rate: float, soap_dim: int) -> None:
+        super().__init__(groups, learning_rate, betas=(0.9, 0.99 if soap_dim else 0.999), eps=1e-5, fused=True)
+        matrices = [weight for group in self.param_groups for weight in group["params"] if weight.ndim == 2]
+        self.sides = {weight: [i for i in (0, 1) if 1 < weight.shape[i] <= soap_dim] for weight in matrices}
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        decays = any(group["weight_decay"] for group in self.param_groups)
+        before = {}
+        for weight in self.sides:
+            if self.sides[weight] and weight.grad is not None:
+                bases = self.state[weight].get("bases", {})
+                origin = turned(weight, bases).clone() if decays else 0.0  # Adam reads a weight only to decay it
+                before[weight] = weight.clone(), weight.grad, origin
+                weight.grad = turned(weight.grad, bases)
+                weight[:] = origin
+        super().step()
+        for weight, (start, gradient, origin) in before.items():
+            back = {side: basis.T for side, basis in self.state[weight].get("bases", {}).items()}
+            weight.copy_(start + turned(weight - origin, back))
+            self.follow(self.state[weight], gradient, self.sides[weight])
+
+    def follow(self, state: dict[str, Any], gradient: Tensor, sides: list[int]) -> None:
+        """Track each side's covariance. Its eigenvectors become the basis at steps 1, 2, 4, ... 32, 64, 96, ..."""
+        covariances, bases = state.setdefault("covariances", {}), state.setdefault("bases", {})
+        step = int(state["step"])
+        for side in sides:
+            rows = gradient.movedim(side, 0)
+            covariances[side] = covariance = rows @ rows.T + 0.99 * covariances.get(side, 0)
+            if step % 32 == 0 or 32 % step == 0:
+                identity = torch.eye(len(rows), device=rows.device)
+                scaled = covariance / (covariance.trace() + 1e-30) + 1e-7 * identity
+                basis = torch.linalg.eigh(scaled.double()).eigenvectors.float()  # in float32 it may not converge
+                change = bases.get(side, identity).T @ basis
+                bases[side] = basis
+                state["exp_avg"] = turned(state["exp_avg"], {side: change})  # Adam's averages move to the new basis
+                state["exp_avg_sq"] = turned(state["exp_avg_sq"], {side: change.square()})
+
+
+def turned(matrix: Tensor, bases: dict[int, Tensor]) -> Tensor:
+    """bases[0]^T @ matrix @ bases[1], or as much of that as there are bases for."""
+    for side, basis in bases.items():
+        matrix = basis.T @ matrix if side == 0 else matrix @ basis
+    return matrix
 
 
 # ====================================================== Networks ======================================================
@@ -510,7 +563,7 @@ class Agent(nn.Module):
 
     def __init__(self, env: gym.Env, args: Args) -> None:
         super().__init__()
-        self.observation_space, self.action_space = env.observation_space, env.action_space
+        self.observation_space, self.action_space, self.layout = env.observation_space, env.action_space, layout(env)
         self.norm_obs, self.strict = args.norm_obs, args.check_env
         self.mask_dim = mask_size(env.action_space, args)
         obs_dim = gym.spaces.flatdim(env.observation_space) + self.mask_dim  # a mask travels at an observation's end
@@ -520,7 +573,7 @@ class Agent(nn.Module):
         else:
             self.actor = CategoricalActor(obs_dim, env.action_space, args.hidden_dim, args.init_gain, args.action_mask)
         self.critic = mlp(obs_dim, args.hidden_dim, 1, 1.0, args.init_gain, layer_norm=args.critic_norm)
-        self.return_moments = RunningMoments()
+        self.return_moments, self.advantage_moments = RunningMoments(), RunningMoments()
         self.observation_moments = RunningMoments(obs_dim)
 
     @property
@@ -528,9 +581,9 @@ class Agent(nn.Module):
         return self.observation_moments.mean.device
 
     def normalize(self, observations: np.ndarray | Tensor) -> Tensor:
-        """From flat observations (..., obs_dim) to the networks' inputs. The clip keeps a rare outlier harmless."""
-        raw, moments = torch.as_tensor(observations, dtype=torch.float64, device=self.device), self.observation_moments
-        inputs = ((raw - moments.mean) / moments.std * moments.varies()).clamp(-10, 10) if self.norm_obs else raw
+        """From flat observations (..., obs_dim) to the networks' inputs."""
+        raw = torch.as_tensor(observations, dtype=torch.float64, device=self.device)
+        inputs = self.observation_moments.standardize(raw) if self.norm_obs else raw
         if self.mask_dim:  # a mask stays 0 and 1
             inputs = torch.cat([inputs[..., : -self.mask_dim], raw[..., -self.mask_dim :]], -1)
         return inputs.float()
@@ -627,9 +680,9 @@ class GaussianActor(nn.Module):
 
 
 class Categorical(NamedTuple):
-    """A choice of one among several options."""
+    """Independent choices, each of one among several options. A Discrete action is a single choice."""
 
-    log_probs: Tensor  # (..., options)
+    log_probs: Tensor  # (..., act_dim, options)
 
     def sample(self) -> Tensor:
         """The Gumbel-max trick: add -log(exponential noise) to each log-probability, and take the largest."""
@@ -640,21 +693,11 @@ class Categorical(NamedTuple):
         return self.log_probs.argmax(-1)
 
     def log_prob(self, actions: Tensor) -> Tensor:
-        return self.log_probs.take_along_dim(actions.unsqueeze(-1), -1).squeeze(-1)
+        return self.log_probs.take_along_dim(actions.unsqueeze(-1), -1).sum((-2, -1))
 
     def entropy(self) -> Tensor:
         """The mean over states."""
-        return -(self.log_probs.exp() * self.log_probs).sum(-1).mean()
-
-
-class MultiCategorical(Categorical):
-    """Independent choices, whose log-probabilities and entropies add up. `log_probs` is (..., act_dim, options)."""
-
-    def log_prob(self, actions: Tensor) -> Tensor:
-        return super().log_prob(actions).sum(-1)
-
-    def entropy(self) -> Tensor:
-        return super().entropy() * self.log_probs.shape[-2]
+        return -(self.log_probs.exp() * self.log_probs).sum((-2, -1)).mean()
 
 
 NEVER = -1e8  # a logit whose probability is exactly 0; with -inf, entropy and KL would be 0 * inf = NaN
@@ -680,64 +723,13 @@ class CategoricalActor(nn.Module):
         logits = self.network(observations)
         if self.masked:
             logits = logits.masked_fill(observations[..., -sum(self.sizes) :] == 0, NEVER)
-        if isinstance(self.space, gym.spaces.Discrete):
-            return Categorical(logits.log_softmax(-1))
         widest, choices = max(self.sizes), logits.split(self.sizes, -1)
         rows = [nn.functional.pad(row, (0, widest - row.shape[-1]), value=NEVER) for row in choices]
-        return MultiCategorical(torch.stack(rows, -2).log_softmax(-1))
+        return Categorical(torch.stack(rows, -2).log_softmax(-1))
 
     def in_env_units(self, actions: Tensor) -> Tensor:
         """The policy counts options from 0, and a space may start anywhere."""
-        if not isinstance(self.space, gym.spaces.Discrete):
-            actions = actions.reshape(actions.shape[:-1] + self.space.shape)
-        return actions + self.start
-
-
-class Soap(torch.optim.Adam):
-    """Adam, with each weight matrix turned into the basis in which its gradient's rows and columns are uncorrelated.
-
-    Adam scales each coordinate alone, so it crawls along a valley that runs between the axes. Here the axes follow the
-    valleys (Vyas et al. 2024, arXiv 2409.11321). A side longer than `soap_dim` costs too much to turn, and is left.
-    """
-
-    def __init__(self, groups: list[dict[str, Any]], learning_rate: float, soap_dim: int) -> None:
-        super().__init__(groups, learning_rate, betas=(0.9, 0.99 if soap_dim else 0.999), eps=1e-5, fused=True)
-        matrices = [weight for group in self.param_groups for weight in group["params"] if weight.ndim == 2]
-        self.sides = {weight: [i for i in (0, 1) if 1 < weight.shape[i] <= soap_dim] for weight in matrices}
-
-    @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
-        before = {w: (w.clone(), w.grad) for w, sides in self.sides.items() if sides and w.grad is not None}
-        for weight, (_, gradient) in before.items():
-            weight.grad = turned(gradient, self.state[weight].get("bases", {}))
-            weight.zero_()  # so that Adam leaves just its step here
-        super().step()
-        for weight, (start, gradient) in before.items():
-            state = self.state[weight]
-            weight.copy_(start + turned(weight, {side: basis.T for side, basis in state.get("bases", {}).items()}))
-            self.follow(state, gradient, self.sides[weight])
-
-    def follow(self, state: dict[str, Any], gradient: Tensor, sides: list[int]) -> None:
-        """Track each side's covariance. Its eigenvectors become the basis at steps 1, 2, 4, ... 32, 64, 96, ..."""
-        covariances, bases = state.setdefault("covariances", {}), state.setdefault("bases", {})
-        step = int(state["step"])
-        for side in sides:
-            rows = gradient.movedim(side, 0)
-            covariances[side] = covariance = rows @ rows.T + 0.99 * covariances.get(side, 0)
-            if step % 32 == 0 or 32 % step == 0:
-                identity = torch.eye(len(rows), device=rows.device)
-                scaled = covariance / (covariance.trace() + 1e-30) + 1e-7 * identity
-                basis = torch.linalg.eigh(scaled.double()).eigenvectors.float()  # in float32 it may not converge
-                change, bases[side] = bases.get(side, identity).T @ basis, basis
-                state["exp_avg"] = turned(state["exp_avg"], {side: change})  # Adam's averages move to the new basis
-                state["exp_avg_sq"] = turned(state["exp_avg_sq"], {side: change.square()})
-
-
-def turned(matrix: Tensor, bases: dict[int, Tensor]) -> Tensor:
-    """bases[0]^T @ matrix @ bases[1], or as much of that as there are bases for."""
-    for side, basis in bases.items():
-        matrix = basis.T @ matrix if side == 0 else matrix @ basis
-    return matrix
+        return actions.reshape(actions.shape[:-1] + self.space.shape) + self.start
 
 
 class RunningMoments(nn.Module):
@@ -763,6 +755,10 @@ class RunningMoments(nn.Module):
         """False for an input that has stayed at that floor. It says nothing, and its rounding must not be magnified."""
         return self.std > 2e-10 * self.mean.abs() + 2e-30
 
+    def standardize(self, values: Tensor) -> Tensor:
+        scores = (values - self.mean) / self.std * self.varies()
+        return scores.clamp(-10, 10)  # which keeps a rare outlier harmless
+
     def centre_on_first(self, values: np.ndarray) -> None:
         """Until there are statistics, a rough mean keeps observations far from 0 from saturating the network."""
         if self.count == 0:
@@ -786,7 +782,8 @@ def make_env(args: Args, **keywords: Any) -> gym.Env:
 
 def open_env(args: Args, **keywords: Any) -> gym.Env:
     """The env as it is registered. A mistake in the command gets a message, and a bug in the env its traceback."""
-    # MuJoCo would repeat, for every copy, that Gymnasium's own model file uses the deprecated `settotalmass`.
+    import mujoco  # which would repeat, for every copy, that Gymnasium's own models use the deprecated `settotalmass`
+
     mujoco.set_mju_user_warning(lambda text: "settotalmass" in text or print("MuJoCo:", text, file=sys.stderr))
     try:
         return gym.make(args.env_id, **env_keywords(args) | keywords)
@@ -805,10 +802,20 @@ def make_envs(args: Args) -> gym.vector.VectorEnv:
     if args.vectorization in ("native", "envpool"):
         check_unchanged(args)
         return NativeEnvs(args) if args.vectorization == "native" else EnvPool(args)
-    copies = [lambda: FlatEnv(make_env(args), args)] * args.num_envs
-    if args.vectorization == "async":
-        return AsyncEnvs([partial(as_worker, make, os.getpid()) for make in copies], daemon=False)
-    return gym.vector.SyncVectorEnv(copies)
+    seeds = make_seeds("training", args.num_envs, args.seed)
+    copies = [partial(make_copy, args, seed, os.getpid()) for seed in seeds]
+    return AsyncEnvs(copies, daemon=False) if args.vectorization == "async" else gym.vector.SyncVectorEnv(copies)
+
+
+def make_copy(args: Args, seed: int, trainer: int) -> gym.Env:
+    """One of training's envs. A worker leaves a signal to the whole job for the trainer to answer."""
+    worker = os.getpid()
+    if worker != trainer:
+        vars(sys.modules[RunError.__module__])["RunError"] = RunError  # under spawn, it could not be pickled otherwise
+        for number in signal.SIGINT, signal.SIGTERM:
+            signal.signal(number, lambda *_: os.getpid() == worker or os._exit(1))  # a process that its env starts ends
+    with seeded(seed):  # for an env that draws something, such as its layout, as it is built
+        return FlatEnv(make_env(args), args)
 
 
 class FlatEnv(gym.Wrapper):
@@ -830,11 +837,13 @@ class FlatEnv(gym.Wrapper):
         if seed is not None:  # for envs that draw from the global generators instead of from `self.np_random`
             random.seed(seed)
             np.random.seed(seed)
-        observation, info = self.env.reset(seed=seed, options=options or None)  # a reset_mask leaves {} behind
+        observation, info = self.env.reset(seed=seed, options=options)
         return self.observe(observation, info), logged(info, self.args)
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
         observation, reward, terminated, truncated, info = self.env.step(action)
+        if np.asarray(reward).size != 1:
+            raise RunError(f"the env paid {reward}, but a reward must be one number: weigh its parts in a wrapper")
         flat = self.observe(observation, info, terminated, truncated)
         return flat, np.asarray(reward).item(), bool(terminated), bool(truncated), logged(info, self.args)
 
@@ -910,16 +919,6 @@ class AsyncEnvs(gym.vector.AsyncVectorEnv):
             raise RunError(f"an env's worker process died, with status {statuses[0]}")
 
 
-def as_worker(make: Callable[[], gym.Env], trainer: int) -> gym.Env:
-    """A worker leaves a signal to the whole job for the trainer to answer. A process that its env starts does end."""
-    worker = os.getpid()
-    if worker != trainer:
-        vars(sys.modules[RunError.__module__])["RunError"] = RunError  # under spawn, it could not be pickled otherwise
-        for number in signal.SIGINT, signal.SIGTERM:
-            signal.signal(number, lambda *_: os.getpid() == worker or os._exit(1))
-    return make()
-
-
 class NativeEnvs(gym.vector.VectorWrapper):
     """The env's own `vector_entry_point`, held to what its single form promises."""
 
@@ -959,18 +958,15 @@ class EnvPool(gym.vector.VectorEnv):
         if args.env_id not in envpool.list_all_envs() or env_keywords(args).keys() - {"max_episode_steps"}:
             raise UsageError(f"EnvPool has no {args.env_id}, or --env-kwargs sets more than max_episode_steps")
         with make_env(args) as env:
+            if not time_limit(env):
+                raise UsageError(f"EnvPool needs a time limit, and {args.env_id} has none: give --fallback-limit")
             self.build = partial(envpool.make_gymnasium, args.env_id, max_episode_steps=time_limit(env))
             ours = np.ptp(random_play(gym.vector.SyncVectorEnv([lambda: FlatEnv(env, args)])), (0, 1)) > 0
         theirs = np.ptp(random_play(self.build(num_envs=16, seed=0), seed=None), (0, 1)) > 0  # the numbers that vary
-        if ours.shape != theirs.shape or (ours & ~theirs)[:-1].mean() > 0.05:
+        if ours.shape != theirs.shape or (ours & ~theirs)[:-2].mean() > 0.05:
             raise UsageError(f"EnvPool's {args.env_id} does not observe what Gymnasium's does: use another mode")
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict]:
-        if options:  # a reset_mask; the other copies' rows are left 0
-            fresh, info = self.pool.reset(options["reset_mask"].nonzero()[0].astype(np.int32))
-            observations = np.zeros((len(options["reset_mask"]), fresh.shape[1]))
-            observations[info["env_id"]] = fresh
-            return observations, info
         self.pool: Any = self.build(num_envs=len(seed), seed=seed)
         return self.pool.reset()
 
@@ -979,30 +975,33 @@ class EnvPool(gym.vector.VectorEnv):
 
 
 def random_play(envs: gym.vector.VectorEnv, seed: int | None = 0) -> np.ndarray:
-    """(200, N, obs_dim + 1), the observations and rewards that random actions give."""
+    """(200, N, obs_dim + 2), the observations, rewards and terminations that random actions give."""
     actions = gym.vector.utils.batch_space(envs.single_action_space, envs.num_envs)
     actions.seed(0)
-    envs.reset(seed=seed)
-    return np.array([np.column_stack(envs.step(actions.sample())[:2]) for _ in range(200)])
+    with seeded(0):
+        envs.reset(seed=seed)
+        return np.array([np.column_stack(envs.step(actions.sample())[:3]) for _ in range(200)], np.float32)
 
 
 def check_unchanged(args: Args) -> None:
-    """A batched env is not built by `make_env`, so it stands in only for an env that `make_env` leaves as it is."""
+    """A batched env does without `make_env` and `FlatEnv`, so it stands in only if those leave the env as it is."""
 
-    def behaviour(make: Callable[[Args], gym.Env]) -> tuple:
+    def behaviour(make: Callable[[Args], gym.Env], flat: Callable[[gym.Env], gym.Env]) -> tuple:
         with seeded(0), closing(make(args)) as env:
             layers = re.findall(r"<(?!TimeLimit)(\w+)", str(env))  # --fallback-limit is for the single form
             constants = [value for value in vars(env.unwrapped).values() if type(value) in (int, float)]
-            return layers, constants, random_play(gym.vector.SyncVectorEnv([lambda: FlatEnv(env, args)])).tobytes()
+            return layers, constants, random_play(gym.vector.SyncVectorEnv([lambda: flat(env)])).tobytes()
 
-    if args.action_mask or behaviour(make_env) != behaviour(open_env):
-        added = "what `make_env`, --wrappers or --action-mask adds, unless the env merely ignores its seed"
+    ours = behaviour(make_env, partial(FlatEnv, args=args))
+    if args.action_mask or ours != behaviour(open_env, gym.wrappers.FlattenObservation):
+        added = "what `make_env`, --wrappers, --action-mask or `FlatEnv` adds, unless the env merely ignores its seed"
         raise UsageError(f"--vectorization {args.vectorization} would skip {added}: use --vectorization sync")
 
 
 # ===================================================== Evaluation =====================================================
 
 MAX_EPISODE_STEPS = 200_000  # an episode with no time limit that lasts this long is taken for endless
+OWN_NAMES = {"return", "length", "terminated", "episodic_return", "episodic_length", "reward_per_step", "SPS"}
 ENDLESS = "If it never ends, set a time limit, such as --fallback-limit 1000, which --resume takes too"
 
 
@@ -1016,28 +1015,25 @@ def play(agent: Agent, env: gym.Env, seed: int, args: Args, each_step: Callable 
             if length == MAX_EPISODE_STEPS and not time_limit(env):
                 raise RunError(f"an evaluation episode has not ended in {length:,} steps. {ENDLESS}")
             mask = info.get("action_mask") if args.action_mask else None
-            observation, reward, terminated, truncated, info = env.step(
-                agent.act(observation, args.eval_deterministic, mask)
-            )
+            action = agent.act(observation, args.eval_deterministic, mask)
+            observation, reward, terminated, truncated, info = env.step(action)
             total, length = total + np.asarray(reward).item(), length + 1
             each_step()
     agent.train(was_training)
     check_finite(length, evaluation_reward=total)
-    return {"episodic_return": total} | logged(info, args)
+    return {"episodic_return": total, "episodic_length": length, "terminated": float(terminated)} | logged(info, args)
 
 
 def evaluate(agent: Agent, args: Args, use: str = "scoring") -> list[dict[str, float]]:
-    """The return and --log-info values of `eval_episodes` episodes, from starts that training never saw."""
+    """`eval_episodes` episodes, from starts that training never saw."""
     with seeded(args.seed), closing(make_env(args)) as env:
         return [play(agent, env, seed, args) for seed in make_seeds(use, args.eval_episodes, args.seed)]
 
 
 def describe_episode(total: float, length: float, info: dict, args: Args, n: int) -> dict[str, float]:
     """A training episode of env n, from the vector env's info at its last step."""
-    given = {
-        key: info[key][n] for key in args.log_info if key in info and (f"_{key}" not in info or info[f"_{key}"][n])
-    }
-    return logged(given, args) | {"episodic_return": total, "episodic_length": length}
+    given = [key for key in args.log_info if key in info and (f"_{key}" not in info or info[f"_{key}"][n])]
+    return logged({key: info[key][n] for key in given}, args) | {"episodic_return": total, "episodic_length": length}
 
 
 def means(episodes: list[dict[str, float]], amounts: set[str]) -> dict[str, float]:
@@ -1066,8 +1062,9 @@ def score(agent: Agent, args: Args, folder: Path, amounts: set[str]) -> Summary:
     episodes = evaluate(agent, args)
     returns = [episode["episodic_return"] for episode in episodes]
     summary = Summary({f"eval_{key.removeprefix('episodic_')}_mean": x for key, x in means(episodes, amounts).items()})
-    summary["eval_return_std"], summary.run_dir = float(np.std(returns)), folder
-    with suppress(OSError), open(folder / "evaluations.jsonl", "a") as file:  # the folder may be read-only
+    summary["eval_return_std"] = 0.0 if math.isclose(min(returns), max(returns)) else float(np.std(returns))
+    summary.run_dir = folder
+    with suppress(OSError), open(folder / "evaluations.jsonl", "a", encoding="utf-8") as file:  # it may be read-only
         print(json.dumps({"settings": plain_settings(args), **summary, "returns": returns}), file=file)
     for key in args.log_info:
         if all(math.isnan(episode[key]) for episode in episodes):
@@ -1075,22 +1072,47 @@ def score(agent: Agent, args: Args, folder: Path, amounts: set[str]) -> Summary:
     return summary
 
 
-def show(agent: Agent, args: Args, summary: Summary) -> None:
-    """The score, --capture-video and --render. The agent and its score are safe by now, so a failure only warns."""
+def show(agent: Agent, args: Args, summary: Summary) -> Path | None:
+    """The score, --render, and --capture-video's file. The agent and its score are safe, so a failure only warns."""
+    length, share = digits(summary["eval_length_mean"]), summary["eval_terminated_mean"]
+    say(f"Evaluation: mean length {length} steps, {share:.0%} terminated, {1 - share:.0%} cut by a time limit")
     for key in args.log_info:
         if f"eval_{key}_mean" in summary:
-            print(f"Evaluation: mean {key} {digits(summary[f'eval_{key}_mean'])}")
+            say(f"Evaluation: mean {key} {digits(summary[f'eval_{key}_mean'])}")
     mean, spread = digits(summary["eval_return_mean"]), digits(summary["eval_return_std"])
-    print(f"Evaluation: mean return {mean} ± {spread} over {args.eval_episodes} episodes", flush=True)
-    (seed,) = make_seeds("scoring", 1, args.seed)
+    say(f"Evaluation: mean return {mean} ± {spread} over {args.eval_episodes} episodes")
+    (seed,), video = make_seeds("scoring", 1, args.seed), None
     try:
         if args.capture_video:
-            save_video(agent, args, seed, summary.run_dir / "video.gif")
+            video = save_video(agent, args, seed, summary.run_dir / "video.gif")
         if args.render:
             with make_env(args, render_mode="human") as env:
                 play(agent, env, seed, args)
     except Exception as error:
         print(f"Could not render: {error!r}. With no screen, MuJoCo needs MUJOCO_GL=egl or osmesa", file=sys.stderr)
+    return video
+
+
+def review(returns: list[float], score: float) -> str:
+    """The return over the first and the last tenth of training, and any cause for doubt."""
+    if len(returns) < 4:
+        return "Training: too few episodes ended to show a trend"
+    size = max(2, len(returns) // 10)
+    start, end = sum(returns[:size]) / size, sum(returns[-size:]) / size
+    noise = 2 * np.std(np.diff(returns[len(returns) // 2 :])) / math.sqrt(size)  # two standard errors of end - start
+    text = f"Training: return {digits(start)} at the start, {digits(end)} at the end"
+    if score < end - max(noise, abs(end) / 4, (end - start) / 4):
+        return f"{text}\nThe evaluation is far below the return in training: see docs/not-learning.md"
+    if end - start <= noise:
+        return f"{text}\nThe return has not risen beyond its noise: see docs/not-learning.md"
+    return text
+
+
+def say(text: str) -> None:
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:  # the reader, such as `head`, has had enough, which is no reason to stop the run
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def digits(number: float) -> str:
@@ -1099,11 +1121,12 @@ def digits(number: float) -> str:
     return f"{number:.{max(1, decimals)}f}"
 
 
-def save_video(agent: Agent, args: Args, seed: int, path: Path) -> None:
+def save_video(agent: Agent, args: Args, seed: int, path: Path) -> Path:
     with make_env(args, render_mode="rgb_array") as env:
         view = getattr(env.unwrapped, "mujoco_renderer", None)
         if view and view.camera_id == -1:  # the default camera stands still, and a walker soon leaves it
-            view.camera_id = mujoco.mj_name2id(view.model, mujoco.mjtObj.mjOBJ_CAMERA, "track")
+            with suppress(KeyError):
+                view.camera_id = view.model.camera("track").id
         fps = env.metadata.get("render_fps", 30)
         frames, steps, stride = [], itertools.count(), max(1, round(fps / 25))
 
@@ -1114,11 +1137,12 @@ def save_video(agent: Agent, args: Args, seed: int, path: Path) -> None:
         play(agent, env, seed, args, film)
     frames[0].save(path, save_all=True, append_images=frames[1:], duration=1000 * stride / fps, loop=0)
     print(f"Video: {path}", file=sys.stderr)
+    return path
 
 
 def evaluate_saved(args: Args) -> Summary:
     agent, folder = make_agent(args).eval(), folder_of(str(args.evaluate))
-    print(f"Run folder: {folder}")
+    say(f"Run folder: {folder}")
     summary = score(agent, args, folder, set())
     show(agent, args, summary)
     return summary
@@ -1126,7 +1150,7 @@ def evaluate_saved(args: Args) -> Summary:
 
 # =================================================== The run folder ===================================================
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 CHECKPOINT_SECONDS = 5
 
 
@@ -1137,10 +1161,11 @@ class Run(ExitStack):
         super().__init__()
         self.args, self.on_row, self.parts, self.agent = args, callback, parts, parts["agent"]
         name = re.sub(r"[^\w.-]", "-", f"{args.env_id[:80]}__{args.exp_name[:30]}__{args.seed}")
-        new_folder = f"runs/{name}__{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
+        new_folder = f"runs/{name}__{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
         self.folder = folder_of(args.resume) if args.resume else Path(args.run_dir or new_folder).expanduser()
         self.global_step, self.seconds, self.saved_at, self.best_return = 0, 0.0, -math.inf, -math.inf
         self.ended_early, self.wandb_id = False, None
+        self.took_over: int | None = 0 if args.init_from else None  # the step at which a trained agent was taken on
         self.amounts: set[str] = set()
         self.wandb: Any = None
 
@@ -1159,7 +1184,7 @@ class Run(ExitStack):
             if self.args.track:
                 self.start_wandb()
             on_failure.pop_all()
-        print(f"Run folder: {self.folder}", flush=True)
+        say(f"Run folder: {self.folder}")
         self.push(self.say_how_to_resume)
         bar = tqdm(initial=self.global_step, total=self.args.total_timesteps, unit="step", disable=None)
         self.bar, self.started = self.enter_context(bar), time.monotonic() - self.seconds
@@ -1181,15 +1206,19 @@ class Run(ExitStack):
         saved = read_checkpoint(self.folder)
         for name in self.parts.keys() & saved.keys():
             self.parts[name].load_state_dict(saved[name])
-        torch.set_rng_state(saved["random_state"])  # the envs' seeds follow from the run's seed and step
         self.global_step, self.seconds, self.wandb_id = saved["global_step"], saved["train_seconds"], saved["wandb_id"]
+        planned = saved["settings"]["total_timesteps"]
+        self.took_over = self.global_step if self.args.total_timesteps > planned else saved.get("took_over")
         if self.args.eval_every and (self.folder / "best.pt").exists():  # scored anew, as the flags may have changed
             best = make_agent(replace(self.args, evaluate=str(self.folder / "best.pt")))
             self.best_return = means(evaluate(best, self.args, "choosing"), self.amounts)["episodic_return"]
+        torch.set_rng_state(saved["random_state"])  # the envs' seeds follow from the run's seed and step
         kept = [row for row in self.read_rows() if row["global_step"] <= self.global_step]  # later ones will come again
         with self.replacing("metrics.jsonl") as file:
             file.writelines(f"{json.dumps(row)}\n".encode() for row in kept)
         if not self.is_over():
+            if self.global_step >= planned or (self.folder / "summary.json").exists():
+                self.save(f"finished-{self.global_step}.pt")
             (self.folder / "summary.json").unlink(missing_ok=True)
 
     def read_rows(self) -> Iterator[dict[str, float]]:
@@ -1212,7 +1241,8 @@ class Run(ExitStack):
             raise RunError(f"NaN or infinite weight at step {self.global_step}")
         state = {"format_version": FORMAT_VERSION, "script": SCRIPT, "settings": plain_settings(self.args)}
         state |= {"global_step": self.global_step, "train_seconds": self.seconds, "best_return": self.best_return}
-        state |= {"wandb_id": self.wandb_id, "random_state": torch.get_rng_state()} | layout(self.agent)
+        state |= {"wandb_id": self.wandb_id, "took_over": self.took_over, "random_state": torch.get_rng_state()}
+        state |= {"answers": answers(self.agent), **self.agent.layout}
         state |= {key: part.state_dict() for key, part in self.parts.items()}
         with self.replacing(name) as file:
             torch.save(tree_map_only(Tensor, Tensor.cpu, state), file)
@@ -1222,6 +1252,12 @@ class Run(ExitStack):
 
     def is_over(self) -> bool:
         return self.ended_early or self.global_step >= self.args.total_timesteps
+
+    def pace(self) -> float:
+        """Falls from 1 to 0 over the run. For a trained agent, which full steps would undo, it first rises from 0."""
+        total = self.args.total_timesteps
+        rise = 1.0 if self.took_over is None else (self.global_step - self.took_over + 1) / (total - self.took_over)
+        return min(rise, 1 - self.global_step / total)
 
     def record(self, steps: int, episodes: list[dict[str, float]], metrics: dict[str, Any]) -> None:
         """Close an iteration: log it, and evaluate or save if it is time to."""
@@ -1240,7 +1276,7 @@ class Run(ExitStack):
         try:
             row |= self.keep_if_best() if evaluates else {}
         finally:  # an evaluation that fails or is stopped costs no training
-            with open(self.folder / "metrics.jsonl", "a") as file:
+            with open(self.folder / "metrics.jsonl", "a", encoding="utf-8") as file:
                 print(json.dumps(row), file=file)
             if evaluates or self.seconds - self.saved_at > CHECKPOINT_SECONDS:
                 self.save()
@@ -1267,39 +1303,39 @@ class Run(ExitStack):
         self.bar.close()
         if self.ended_early and self.args.eval_every:
             self.keep_if_best()
-        curve = self.draw_curve()
+        say(f"Learning curve: {self.draw_curve()}")
         summary = score(self.agent, self.args, self.folder, self.amounts)
         summary |= {"global_step": self.global_step, "train_seconds": self.seconds}
         with self.replacing("summary.json") as file:
             file.write(json.dumps(summary, indent=2).encode())
-        print(f"Learning curve: {curve}")
-        show(self.agent, self.args, summary)
+        returns = [row["charts/episodic_return"] for row in self.read_rows() if "charts/episodic_return" in row]
+        say(review(returns, summary["eval_return_mean"]))
+        video = show(self.agent, self.args, summary)
         row: dict[str, Any] = {"global_step": self.global_step, "eval/episodic_return": summary["eval_return_mean"]}
         row |= {f"eval/{key}": summary.get(f"eval_{key}_mean") for key in self.args.log_info}
-        if self.wandb and (self.folder / "video.gif").exists():
-            row["video"] = sys.modules["wandb"].Video(str(self.folder / "video.gif"), format="gif")
+        if self.wandb and video:
+            row["video"] = sys.modules["wandb"].Video(str(video), format="gif")
         self.tell_wandb("log", row)
         return summary
 
     def draw_curve(self) -> Path:
-        """The return in training. If episodes are too long to make a curve, the reward per step."""
+        """The episodes' return, length and --log-info values. If too few have ended, the reward per step."""
         import matplotlib.figure
-        import matplotlib.ticker
 
-        rows = list(self.read_rows())
-        has_returns = sum("charts/episodic_return" in row for row in rows) >= min(5, len(rows))
-        key, label = (
-            ("charts/episodic_return", "return") if has_returns else ("charts/reward_per_step", "reward per step")
-        )
-        points = [(row["global_step"], row[key]) for row in rows if key in row]
-        size = len(points) // 100 + 1  # a long run's rows are averaged, since each may hold a single episode
-        smooth = [np.mean(points[start : start + size], 0) for start in range(0, len(points), size)]
-        with matplotlib.rc_context({"font.size": 20, "text.parse_math": False, "axes.grid": True}):
-            figure = matplotlib.figure.Figure((12.8, 7.2), dpi=125, layout="constrained")
-            axes = figure.subplots()
-            axes.plot(*np.transpose(smooth), ".-", linewidth=3)
-            axes.set(title=f"{self.args.exp_name} on {self.args.env_id}", xlabel="steps", ylabel=f"{label} in training")
-            axes.xaxis.set_major_formatter(matplotlib.ticker.EngFormatter(sep=""))
+        rows, keys = list(self.read_rows()), ["episodic_return", "episodic_length", *self.args.log_info]
+        if sum("charts/episodic_return" in row for row in rows) < min(5, len(rows)):
+            keys[0] = "reward_per_step"
+        with matplotlib.rc_context({"font.size": 18, "text.parse_math": False, "axes.grid": True}):
+            figure = matplotlib.figure.Figure((12.8, 3.6 * len(keys)), dpi=125, layout="constrained")
+            for key, axes in zip(keys, figure.subplots(len(keys), sharex=True), strict=True):
+                points = [(row["global_step"], row[f"charts/{key}"]) for row in rows if f"charts/{key}" in row]
+                size = len(points) // 100 + 1  # a long run's rows are averaged, since each may hold a single episode
+                smooth = [np.mean(points[start : start + size], 0) for start in range(0, len(points), size)]
+                axes.plot(*np.transpose(smooth), marker=".", linewidth=3)
+                axes.set_ylabel(key.replace("_", " "))
+            axes.set_xlabel("steps of training")
+            axes.xaxis.set_major_formatter("{x:,.0f}")
+            figure.suptitle(f"{self.args.exp_name} on {self.args.env_id}")
             figure.savefig(self.folder / "curve.png")
         return self.folder / "curve.png"
 
@@ -1309,7 +1345,7 @@ class Run(ExitStack):
             command = f"train(Args(resume={str(self.folder)!r}))"  # in a notebook, where there is no file
             if "__file__" in globals():
                 command = shlex.join([sys.executable, __file__, "--resume", str(self.folder)])
-            print(f"Learning curve: {self.draw_curve()}\nStopped. Continue from the last checkpoint with:\n{command}")
+            say(f"Learning curve: {self.draw_curve()}\nStopped. Continue from the last checkpoint with:\n{command}")
 
     def start_wandb(self) -> None:
         import wandb
@@ -1370,23 +1406,22 @@ def upgraded(saved: dict[str, Any]) -> dict[str, Any]:
     """Earlier formats in today's. A setting that a run lacks takes the value that it was trained with."""
     if "script" not in saved:
         raise UsageError("that file was written by another program, such as ppo_pixels.py: open it with that one")
-    settings = saved["settings"]
+    retired = "stagger", "recompute_adv", "noise_steps"
+    settings = {name: value for name, value in saved["settings"].items() if name not in retired}
     if "check_env" not in settings:
         implied = {"check_env": False, "fallback_limit": 1000, "max_memory_gb": 1024.0, "init_gain": math.sqrt(2)}
-        implied |= {"critic_norm": False, "recompute_adv": False, "stagger": False, "noise_steps": 1}
-        settings = implied | settings | {"vectorization": settings["vectorization"].replace("auto", "sync")}
+        settings = implied | {"critic_norm": False} | settings
+        settings["vectorization"] = settings["vectorization"].replace("auto", "sync")
     if "window" not in settings:
-        settings = settings | {"window": 1, "soap_dim": 0, "steer_kl": 0.0, "hold_noise": False, "bound_coef": 0.0}
-        if saved["script"] == SCRIPT and "optimizer" in saved:
-            saved = saved | {"optimizer": in_two_groups(saved["optimizer"], saved["agent"])}
+        settings |= {"window": 1, "soap_dim": 0, "steer_kl": 0.0, "hold_noise": False, "bound_coef": 0.0}
+    if saved["script"] == SCRIPT and "agent" in saved:
+        saved["agent"] = RunningMoments().state_dict(prefix="advantage_moments.") | saved["agent"]
+        if "window" not in saved["settings"]:  # the actor's weights and then the critic's were in one group
+            (group,) = saved["optimizer"]["param_groups"]
+            count = sum(name.startswith("actor.") for name in saved["agent"])
+            parts = group["params"][:count], group["params"][count:]
+            saved["optimizer"]["param_groups"] = [group | {"params": part} for part in parts]
     return saved | {"settings": settings}
-
-
-def in_two_groups(optimizer: dict[str, Any], agent: dict[str, Tensor]) -> dict[str, Any]:
-    """Earlier runs had one learning rate for the actor's weights and the critic's, which came after them."""
-    (group,), count = optimizer["param_groups"], sum(name.startswith("actor.") for name in agent)
-    parts = group["params"][:count], group["params"][count:]
-    return optimizer | {"param_groups": [group | {"params": part} for part in parts]}
 
 
 def plain_settings(args: Args) -> dict[str, Any]:
@@ -1412,47 +1447,82 @@ def load_args(source: str | Path) -> Args:
     if saved["script"] != SCRIPT or settings.keys() - defaults.keys():
         raise UsageError(f"{source} was written by {saved['script']}.py or an edited copy: open it with that file")
     del settings["resume"]  # the rest then count as named
+    settings["log_info"] = [key for key in settings.get("log_info", ()) if key not in OWN_NAMES]
     for name, value in settings.items():
         if isinstance(defaults[name], tuple | Path):  # JSON has neither
             settings[name] = type(defaults[name])(value)
     return Args(**settings)
 
 
-def layout(agent: Agent) -> dict[str, Any]:
-    """What the weights' shapes do not show: the sizes of the choices, and the order of an observation's parts."""
+def leaves(space: gym.Space, path: tuple = ()) -> Iterator[tuple[tuple, Any]]:
+    """Every space inside Dicts and Tuples, with the keys that lead to it."""
+    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+        for key, part in space.items() if isinstance(space, gym.spaces.Dict) else enumerate(space):
+            yield from leaves(part, (*path, key))
+    else:
+        yield path, space
 
-    def names(space: gym.Space) -> list[str]:
-        parts: Any = enumerate(space) if isinstance(space, gym.spaces.Tuple) else getattr(space, "items", tuple)()
-        return [f"{key}/{name}".rstrip("/") for key, part in parts for name in names(part) or [""]]
 
-    return {"choices": getattr(agent.actor, "sizes", None), "keys": names(agent.observation_space)}
+def layout(env: gym.Env) -> dict[str, Any]:
+    """What gives an agent's inputs and outputs their meaning, although the weights' shapes do not show it."""
+    space: Any = env.action_space
+    is_box, parts = isinstance(space, gym.spaces.Box), dict(leaves(env.observation_space))
+    pictures = [part for part in parts.values() if np.ndim(getattr(part, "high", 0)) > 1]
+    return {
+        "choices": None if is_box else choice_sizes(space),
+        "keys": ["/".join(map(str, path)) for path in parts if path],
+        "pictures": [f"{x.shape} in {x.low.min():g}..{x.high.max():g}" for x in pictures if x.high.max() in (1, 255)],
+        "action_bounds": np.array([space.low, space.high] if is_box else getattr(space, "start", 0)).tolist(),
+        "action_parts": [(*path, gym.spaces.flatdim(x)) for path, x in leaves(env.unwrapped.action_space) if path],
+    }
 
 
-def load_weights(agent: Agent, saved: dict[str, Any]) -> None:
-    """Take over a saved agent. From another script, the parts that both have: GRPO has no critic."""
-    for name, ours in layout(agent).items():
+@torch.no_grad()
+def answers(agent: Agent) -> list[Tensor]:
+    """The policy's outputs for some made-up observations. A file with other layers or another policy gives others."""
+    moments = agent.observation_moments
+    observations = moments.mean + moments.std * torch.arange(8 * len(moments.mean)).sin().view(8, -1).to(agent.device)
+    with seeded(0):
+        policy = agent.eval().actor(agent.normalize(observations))
+        outputs = policy.mode(), policy.log_prob(policy.mode()), agent(observations)
+    agent.train()
+    return [output for output in outputs if output.is_floating_point()]  # rounding could tip a discrete choice
+
+
+def load_weights(agent: Agent, saved: dict[str, Any], is_new_run: bool) -> None:
+    """Take over a saved agent, unless it would not act here as it did where it was saved."""
+    if "answers" not in saved:  # an earlier format, whose layout only its own env can tell
+        of_env = {name: x for name, x in saved["settings"].items() if name in ("env_id", "env_kwargs", "wrappers")}
+        with suppress(Exception), make_env(Args(**of_env)) as env:
+            saved = layout(env) | saved
+    for name, ours in agent.layout.items():
         if saved.get(name, ours) != ours:
             raise UsageError(f"the saved agent has the {name} {saved[name]}, and this env has {ours}")
     weights = saved["agent"]
-    if saved["script"] != SCRIPT:
-        shared = tuple(part for part, _ in agent.named_children() if any(key.startswith(part) for key in weights))
-        kept = {name: value for name, value in agent.state_dict().items() if not name.startswith(("actor", *shared))}
+    if is_new_run:  # its rewards may have another size, and it may add a critic or drop one
+        parts = [part for part, _ in agent.named_children() if part not in ("return_moments", "advantage_moments")]
+        shared = tuple(part for part in parts if any(name.startswith(part) for name in weights))
+        kept = {name: value for name, value in agent.state_dict().items() if not name.startswith(shared)}
         weights = kept | {name: value for name, value in weights.items() if name.startswith(shared)}
     try:
         agent.load_state_dict(weights)
     except RuntimeError as error:
         raise UsageError(f"the saved agent does not fit this env's spaces, or this file's networks. {error}") from None
+    for then, now in zip(saved.get("answers", ()), answers(agent), strict=False):
+        if then.shape != now.shape or (then - now).norm() > 0.01 * then.norm() + 1e-3:
+            raise UsageError("that agent comes from a file with another network or policy: open it with that one")
 
 
 def make_agent(args: Args) -> Agent:
     """A new agent, or the saved one that --evaluate, --resume or --init-from names."""
     with make_env(args) as env:
         check_env(env, args)
-        first = None if args.evaluate else torch.tensor(try_env(env, args))
+        first = torch.tensor([] if args.evaluate else try_env(env, args))
         agent = Agent(env, args)
-    if source := args.evaluate or args.resume or args.init_from:
-        load_weights(agent, read_checkpoint(source))
-    if first is not None and args.init_from and not args.resume:
+    if source := args.evaluate or args.resume:
+        load_weights(agent, read_checkpoint(source), is_new_run=False)
+    elif args.init_from:
+        load_weights(agent, read_checkpoint(args.init_from), is_new_run=True)
         moments = agent.observation_moments
         moved = ~moments.varies() & (moments.mean != first)  # a constant's new value must not pass for variation
         moments.mean[moved], moments.std[moved] = first[moved], 1e-30
@@ -1500,7 +1570,7 @@ def check_env(env: gym.Env, args: Args) -> None:
 def try_env(env: gym.Env, args: Args) -> np.ndarray:
     """Refuse an env that cannot be read, or whose rollouts would be too large. Returns a first flat observation."""
     try:
-        first = FlatEnv(env, args).reset(seed=0)[0]
+        first = FlatEnv(env, args).reset(seed=args.seed % 2**30)[0]
     except RunError as error:
         raise UsageError(error) from None
     steps, most = args.num_steps, longest_rollout(env, args) // args.window
@@ -1540,7 +1610,7 @@ def check_args(args: Args) -> None:
     require(args, "at least 0", lambda x: x >= 0, "eval_every ent_coef vf_coef bound_coef steer_kl soap_dim")
     require(args, "above 0", lambda x: x > 0, "total_timesteps num_envs eval_episodes fallback_limit max_memory_gb")
     require(args, "above 0", lambda x: x > 0, "update_epochs num_minibatches learning_rate hidden_dim init_gain")
-    require(args, "above 0", lambda x: x > 0, "num_steps clip_coef max_grad_norm target_kl noise_steps window")
+    require(args, "above 0", lambda x: x > 0, "num_steps clip_coef max_grad_norm target_kl window")
     if "" in (args.run_dir, args.resume, args.evaluate, args.init_from):
         raise UsageError("a path is empty. Is a shell variable unset?")
     if args.cuda and not torch.cuda.is_available():
@@ -1565,6 +1635,16 @@ def env_keywords(args: Args) -> dict[str, Any]:
     raise UsageError(f'--env-kwargs must be a JSON object like {{"g": 9.8}}, or plain literals, not {args.env_kwargs}')
 
 
+def note_names(cls: type, **keywords: Any) -> Any:
+    """Makes each `Args` know which fields a program named. `dataclasses.replace` names all, which says nothing."""
+    args: Any = object.__new__(cls)
+    args.named = set(keywords) if len(keywords) < len(fields(cls)) else set()
+    return args
+
+
+Args.__new__ = note_names  # type: ignore[method-assign]
+
+
 def saved_defaults(args: Args) -> tuple[Args, set[str]]:
     """The defaults that --resume, --evaluate or --init-from brings, and the names of those that must not change."""
     free = {"cuda", "fallback_limit", "eval_episodes", "eval_deterministic", "log_info", "capture_video", "render"}
@@ -1574,13 +1654,16 @@ def saved_defaults(args: Args) -> tuple[Args, set[str]]:
     if args.evaluate:
         free |= {"evaluate", "run_dir", "env_id", "env_kwargs", "wrappers", "check_env", "seed"}
         return replace(load_args(args.evaluate), capture_video=False, render=False), vars(args).keys() - free
+    usual = PAPER if args.paper else {}
     if args.init_from:
         saved, fixed = read_checkpoint(args.init_from), {"hidden_dim", "init_log_std", "norm_obs", "action_mask"}
         if "return_moments.mean" in saved["agent"]:  # it has a critic
             fixed.add("critic_norm")
         inherited = {name: x for name, x in saved["settings"].items() if name in fixed | {"env_id", "env_kwargs"}}
-        return Args(**inherited, wrappers=tuple(saved["settings"].get("wrappers", ()))), fixed & inherited.keys()
-    return Args(), set()
+        return Args(
+            **usual | inherited, wrappers=tuple(saved["settings"].get("wrappers", ()))
+        ), fixed & inherited.keys()
+    return Args(**usual), set()
 
 
 def settled(args: Args) -> Args:
@@ -1604,10 +1687,14 @@ def settled(args: Args) -> Args:
     for name in sorted(fixed & ours.keys()):
         if ours[name] != saved[name]:
             raise UsageError(f"{flag(name)} {ours[name]} conflicts with the saved run, which has {saved[name]}")
+    if taken_names := OWN_NAMES.intersection(args.log_info):
+        raise UsageError(f"--log-info {min(taken_names)} would replace a metric of that name: rename it in a wrapper")
+    source = args.resume or args.evaluate
+    if source and args.run_dir and folder_of(args.run_dir).resolve() != folder_of(source).resolve():
+        raise UsageError("--resume and --evaluate write to the run's own folder: drop --run-dir, or use --init-from")
     if args.resume:
-        checkpoint = Path(args.run_dir or folder_of(args.resume)).expanduser().resolve() / "checkpoint.pt"
-        if Path(args.resume).expanduser().resolve() not in (checkpoint, checkpoint.parent):
-            raise UsageError("--resume goes on in the run's folder, from checkpoint.pt. For a new run, use --init-from")
+        if Path(args.resume).expanduser().is_file() and Path(args.resume).name != "checkpoint.pt":
+            raise UsageError("--resume goes on from the run's checkpoint.pt. For a new run, use --init-from")
         taken = read_checkpoint(args.resume)["global_step"]
         if args.total_timesteps < min(defaults.total_timesteps, taken):
             raise UsageError(f"--total-timesteps {args.total_timesteps} conflicts with the run's {taken} steps so far")

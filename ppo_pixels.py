@@ -40,7 +40,6 @@ import shlex
 import signal
 import sys
 import time
-import uuid
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -53,7 +52,6 @@ from typing import Any, Literal, NamedTuple
 
 import filelock
 import gymnasium as gym
-import mujoco
 import numpy as np
 import torch
 import tyro
@@ -101,6 +99,8 @@ class Args:
     """steps per env in each iteration"""
     image_size: int = 42
     """images are resized to this many pixels square, at least 24; the standard is 84"""
+    min_image_side: int = 24
+    """beside a larger image, a matrix with a side under this is a table of readings, unless it has 256 levels"""
     color: bool | None = None
     """True keeps colour and False makes RGB images grey; None is grey for Atari games only"""
     frame_stack: int = 4
@@ -172,12 +172,6 @@ class Args:
     wandb_entity: str | None = None
     """the wandb team for --track; by default your own"""
 
-    def __new__(cls, **keywords: Any) -> "Args":
-        """Note what a program names, for `settled`. `dataclasses.replace` names everything, which says nothing."""
-        args = super().__new__(cls)
-        vars(args)["named"] = set(keywords) if len(keywords) < len(fields(cls)) else set()
-        return args
-
 
 # ====================================================== Training ======================================================
 
@@ -198,9 +192,8 @@ def train(args: Args, callback: Callable[[dict[str, float]], bool | None] | None
         with closing(make_envs(args)) as envs, Run(args, callback, **saved) as run:
             rollouts = collect_rollouts(envs, agent, args, run.global_step)
             while not run.is_over():
-                remaining = 1 - run.global_step / args.total_timesteps
-                optimizer.param_groups[0]["lr"] = remaining * args.learning_rate
-                muon.param_groups[0]["lr"] = remaining * args.muon_rate
+                optimizer.param_groups[0]["lr"] = run.pace() * args.learning_rate  # the pace falls from 1 to 0
+                muon.param_groups[0]["lr"] = run.pace() * args.muon_rate
 
                 rollout = next(rollouts)
                 agent.update_moments(rollout)  # first, so that no update depends on the env's units
@@ -283,7 +276,8 @@ def normalize_rewards(rewards: np.ndarray, rollout: Rollout, moments: "RunningMo
     If returns barely vary, or rewards are rare, the size of a typical reward stands in for their spread.
     """
     sizes = np.abs(rewards[rollout.real])
-    return rewards / max(float(moments.std), sizes.sum() / max(1, np.count_nonzero(sizes)))
+    typical = sizes.sum() / max(1, np.count_nonzero(sizes))
+    return rewards / max(float(moments.std), typical)
 
 
 def td_errors(
@@ -295,7 +289,8 @@ def td_errors(
 
 def gae(deltas: np.ndarray, ended: np.ndarray, gamma: float, gae_lambda: float | np.ndarray) -> np.ndarray:
     """A_t = delta_t + gamma * lambda * A_(t+1), within one episode. All arrays are (T, N)."""
-    advantages, carry = deltas.copy(), gamma * gae_lambda * ~ended
+    advantages = deltas.copy()
+    carry = gamma * gae_lambda * ~ended
     for t in reversed(range(len(deltas) - 1)):
         advantages[t] += carry[t] * advantages[t + 1]
     return advantages
@@ -342,7 +337,8 @@ def minibatches(batch: Batch, count: int) -> Iterator[Batch]:
 
 def clipped_policy_loss(ratio: Tensor, advantages: Tensor, clip_coef: float) -> Tensor:
     """-mean(min(ratio * A, clip(ratio, 1 - c, 1 + c) * A)): moving past the clip range earns nothing more."""
-    return -torch.min(ratio * advantages, ratio.clamp(1 - clip_coef, 1 + clip_coef) * advantages).mean()
+    clipped = ratio.clamp(1 - clip_coef, 1 + clip_coef)
+    return -torch.min(ratio * advantages, clipped * advantages).mean()
 
 
 def gradient_ratio(actor_loss: Tensor, value_loss: Tensor, features: Tensor) -> Tensor:
@@ -355,11 +351,15 @@ def gradient_ratio(actor_loss: Tensor, value_loss: Tensor, features: Tensor) -> 
     return actor.norm() / (critic.norm() + 1e-12)
 
 
+def approx_kl(log_ratio: Tensor) -> float:
+    """mean(ratio - 1 - log ratio): an estimate of KL(old || new) that is never below 0."""
+    return (log_ratio.expm1() - log_ratio).mean().item()
+
+
 def ratio_metrics(log_ratio: Tensor, clip_coef: float) -> dict[str, float]:
-    """Two estimates of KL(old || new), of which `approx_kl` is the less noisy, and the share of ratios out of range."""
     return {
-        "losses/approx_kl": (log_ratio.expm1() - log_ratio).mean().item(),
-        "losses/old_approx_kl": -log_ratio.mean().item(),
+        "losses/approx_kl": approx_kl(log_ratio),
+        "losses/old_approx_kl": -log_ratio.mean().item(),  # the same, but noisier
         "losses/clipfrac": (log_ratio.expm1().abs() > clip_coef).float().mean().item(),
     }
 
@@ -429,7 +429,7 @@ class Agent(nn.Module):
 
     def __init__(self, env: gym.Env, args: Args) -> None:
         super().__init__()
-        self.observation_space, self.action_space = env.observation_space, env.action_space
+        self.observation_space, self.action_space, self.layout = env.observation_space, env.action_space, layout(env)
         self.reader, self.pads_with_first = Reader(env, args), args.stack_padding == "first"
         encoders: list[Any] = [ImageEncoder(image, args) for image in self.reader.images.values()]
         if self.reader.vector_dim:
@@ -573,8 +573,7 @@ class VectorEncoder(nn.Module):
         return vectors
 
     def forward(self, stacks: Tensor) -> Tensor:
-        inputs = (stacks - self.moments.mean) / self.moments.std * self.moments.varies()
-        return self.network(inputs.clamp(-10, 10).float())
+        return self.network(self.moments.standardize(stacks).float())
 
 
 def convolution(inputs: int, outputs: int, kernel: int) -> nn.Conv2d:
@@ -641,9 +640,9 @@ class GaussianActor(nn.Module):
 
 
 class Categorical(NamedTuple):
-    """A choice of one among several options."""
+    """Independent choices, each of one among several options. A Discrete action is a single choice."""
 
-    log_probs: Tensor  # (..., options)
+    log_probs: Tensor  # (..., act_dim, options)
 
     def sample(self) -> Tensor:
         """The Gumbel-max trick: add -log(exponential noise) to each log-probability, and take the largest."""
@@ -654,21 +653,11 @@ class Categorical(NamedTuple):
         return self.log_probs.argmax(-1)
 
     def log_prob(self, actions: Tensor) -> Tensor:
-        return self.log_probs.take_along_dim(actions.unsqueeze(-1), -1).squeeze(-1)
+        return self.log_probs.take_along_dim(actions.unsqueeze(-1), -1).sum((-2, -1))
 
     def entropy(self) -> Tensor:
         """The mean over states."""
-        return -(self.log_probs.exp() * self.log_probs).sum(-1).mean()
-
-
-class MultiCategorical(Categorical):
-    """Independent choices, whose log-probabilities and entropies add up. `log_probs` is (..., act_dim, options)."""
-
-    def log_prob(self, actions: Tensor) -> Tensor:
-        return super().log_prob(actions).sum(-1)
-
-    def entropy(self) -> Tensor:
-        return super().entropy() * self.log_probs.shape[-2]
+        return -(self.log_probs.exp() * self.log_probs).sum((-2, -1)).mean()
 
 
 NEVER = -1e8  # a logit whose probability is exactly 0; with -inf, entropy and KL would be 0 * inf = NaN
@@ -692,17 +681,13 @@ class CategoricalActor(nn.Module):
 
     def forward(self, features: Tensor) -> Categorical:
         logits = self.network(features)
-        if isinstance(self.space, gym.spaces.Discrete):
-            return Categorical(logits.log_softmax(-1))
         widest, choices = max(self.sizes), logits.split(self.sizes, -1)
         rows = [nn.functional.pad(row, (0, widest - row.shape[-1]), value=NEVER) for row in choices]
-        return MultiCategorical(torch.stack(rows, -2).log_softmax(-1))
+        return Categorical(torch.stack(rows, -2).log_softmax(-1))
 
     def in_env_units(self, actions: Tensor) -> Tensor:
         """The policy counts options from 0, and a space may start anywhere."""
-        if not isinstance(self.space, gym.spaces.Discrete):
-            actions = actions.reshape(actions.shape[:-1] + self.space.shape)
-        return actions + self.start
+        return actions.reshape(actions.shape[:-1] + self.space.shape) + self.start
 
 
 class RunningMoments(nn.Module):
@@ -727,6 +712,10 @@ class RunningMoments(nn.Module):
     def varies(self) -> Tensor:
         """False for an input that has stayed at that floor. It says nothing, and its rounding must not be magnified."""
         return self.std > 2e-10 * self.mean.abs() + 2e-30
+
+    def standardize(self, values: Tensor) -> Tensor:
+        scores = (values - self.mean) / self.std * self.varies()
+        return scores.clamp(-10, 10)  # which keeps a rare outlier harmless
 
 
 # ==================================================== Environment =====================================================
@@ -753,7 +742,8 @@ def make_env(args: Args, **keywords: Any) -> gym.Env:
 
 def open_env(args: Args, **keywords: Any) -> gym.Env:
     """The env as it is registered. A mistake in the command gets a message, and a bug in the env its traceback."""
-    # MuJoCo would repeat, for every copy, that Gymnasium's own model file uses the deprecated `settotalmass`.
+    import mujoco  # which would repeat, for every copy, that Gymnasium's own models use the deprecated `settotalmass`
+
     mujoco.set_mju_user_warning(lambda text: "settotalmass" in text or print("MuJoCo:", text, file=sys.stderr))
     advice = "An env from a module is named module:Id"
     try:
@@ -827,10 +817,22 @@ def make_envs(args: Args) -> gym.vector.VectorEnv:
         layers = set(re.findall(r"<(\w+)<", str(env))) - {"RandomStart", "OneLife", "TimeLimit", "OrderEnforcing"}
         is_bare = layers <= {"PassiveEnvChecker", "AtariEnv"} and env.spec and "game" in env.spec.kwargs
     keywords = {"obs_type": "grayscale"} if is_bare and not args.color else {}
-    copies = [lambda: PartsEnv(make_env(args, **keywords), args)] * args.num_envs
+    seeds = make_seeds("training", args.num_envs, args.seed)
+    copies = [partial(make_copy, args, seed, os.getpid(), **keywords) for seed in seeds]
     if args.vectorization == "async":
-        return AsyncEnvs([partial(as_worker, make, os.getpid()) for make in copies], copy=False, daemon=False)
+        return AsyncEnvs(copies, copy=False, daemon=False)
     return gym.vector.SyncVectorEnv(copies, copy=False)  # `push` copies what it keeps
+
+
+def make_copy(args: Args, seed: int, trainer: int, **keywords: Any) -> gym.Env:
+    """One of training's envs. A worker leaves a signal to the whole job for the trainer to answer."""
+    worker = os.getpid()
+    if worker != trainer:
+        vars(sys.modules[RunError.__module__])["RunError"] = RunError  # under spawn, it could not be pickled otherwise
+        for number in signal.SIGINT, signal.SIGTERM:
+            signal.signal(number, lambda *_: os.getpid() == worker or os._exit(1))  # a process that its env starts ends
+    with seeded(seed):  # for an env that draws something, such as its layout, as it is built
+        return PartsEnv(make_env(args, **keywords), args)
 
 
 class PartsEnv(gym.Wrapper):
@@ -852,6 +854,8 @@ class PartsEnv(gym.Wrapper):
         total, previous, lives = 0.0, None, self.ale and self.ale.lives()
         for left in reversed(range(self.reader.skip)):
             observation, reward, terminated, truncated, info = self.env.step(copy.copy(action))
+            if np.asarray(reward).size != 1:
+                raise RunError(f"the env paid {reward}, but a reward must be one number: weigh its parts in a wrapper")
             total += np.asarray(reward).item()
             if terminated or truncated:
                 break
@@ -903,7 +907,7 @@ class Reader:
     def __init__(self, env: gym.Env, args: Args) -> None:
         self.strict, spaces = args.check_env, dict(leaves(env.observation_space))
         grey = emulator(env) is not None if args.color is None else not args.color
-        self.images = {path: ImageLayout(box, grey) for path, box in spaces.items() if is_image(box, alone=not path)}
+        self.images = {path: ImageLayout(box, grey) for path, box in images(spaces, args.min_image_side).items()}
         self.vectors = {path: space for path, space in spaces.items() if path not in self.images}
         self.vector_dim = sum(gym.spaces.flatdim(space) for space in self.vectors.values())
         self.flickers = env.has_wrapper_attr("shows_every_frame")
@@ -952,11 +956,12 @@ def part_at(observation: Any, path: tuple) -> Any:
     return observation
 
 
-def is_image(space: gym.Space, alone: bool) -> bool:
-    """Beside other parts, a matrix with a side under 5, such as a pose, is taken for numbers."""
-    if not isinstance(space, gym.spaces.Box) or len(space.shape) < 2:
-        return False
-    return alone or min(ImageLayout(space).shape[:2]) >= 5
+def images(spaces: dict[tuple, Any], min_side: int) -> dict[tuple, Any]:
+    """The parts that are pictures. The others, such as a pose or a table, are numbers, each with its own scale."""
+    boxes = {path: ImageLayout(x) for path, x in spaces.items() if isinstance(x, gym.spaces.Box) and x.low.ndim > 1}
+    sides = {path: min(box.shape[:2]) for path, box in boxes.items() if min(box.shape[:2]) >= 5 or not path}
+    least = min(min_side, max(sides.values(), default=0))
+    return {path: spaces[path] for path, side in sides.items() if side >= least or boxes[path].dtype == np.uint8}
 
 
 def flatten(space: gym.Space, observation: Any, strict: bool) -> np.ndarray:
@@ -1015,19 +1020,10 @@ class AsyncEnvs(gym.vector.AsyncVectorEnv):
             raise RunError(f"an env's worker process died, with status {statuses[0]}")
 
 
-def as_worker(make: Callable[[], gym.Env], trainer: int) -> gym.Env:
-    """A worker leaves a signal to the whole job for the trainer to answer. A process that its env starts does end."""
-    worker = os.getpid()
-    if worker != trainer:
-        vars(sys.modules[RunError.__module__])["RunError"] = RunError  # under spawn, it could not be pickled otherwise
-        for number in signal.SIGINT, signal.SIGTERM:
-            signal.signal(number, lambda *_: os.getpid() == worker or os._exit(1))
-    return make()
-
-
 # ===================================================== Evaluation =====================================================
 
 MAX_EPISODE_STEPS = 200_000  # an episode with no time limit that lasts this long is taken for endless
+OWN_NAMES = {"return", "length", "terminated", "episodic_return", "episodic_length", "reward_per_step", "SPS"}
 ENDLESS = "If it never ends, set a time limit, such as --fallback-limit 1000, which --resume takes too"
 MAX_VIDEO_FRAMES = 1000
 
@@ -1047,21 +1043,20 @@ def play(agent: Agent, env: gym.Env, seed: int, args: Args, each_step: Callable 
             each_step(observation)
     agent.train(was_training)
     check_finite(length, evaluation_reward=total)
-    return {"episodic_return": total} | logged(info, args)
+    length = math.ceil(length / agent.reader.skip)  # in the agent's steps, as in training
+    return {"episodic_return": total, "episodic_length": length, "terminated": float(terminated)} | logged(info, args)
 
 
 def evaluate(agent: Agent, args: Args, use: str = "scoring") -> list[dict[str, float]]:
-    """The return and --log-info values of `eval_episodes` episodes, from starts that training never saw."""
+    """`eval_episodes` episodes, from starts that training never saw."""
     with seeded(args.seed), closing(make_env(args)) as env:
         return [play(agent, env, seed, args) for seed in make_seeds(use, args.eval_episodes, args.seed)]
 
 
 def describe_episode(total: float, length: float, info: dict, args: Args, n: int) -> dict[str, float]:
     """A training episode of env n, from the vector env's info at its last step."""
-    given = {
-        key: info[key][n] for key in args.log_info if key in info and (f"_{key}" not in info or info[f"_{key}"][n])
-    }
-    return logged(given, args) | {"episodic_return": total, "episodic_length": length}
+    given = [key for key in args.log_info if key in info and (f"_{key}" not in info or info[f"_{key}"][n])]
+    return logged({key: info[key][n] for key in given}, args) | {"episodic_return": total, "episodic_length": length}
 
 
 def means(episodes: list[dict[str, float]], amounts: set[str]) -> dict[str, float]:
@@ -1090,8 +1085,9 @@ def score(agent: Agent, args: Args, folder: Path, amounts: set[str]) -> Summary:
     episodes = evaluate(agent, args)
     returns = [episode["episodic_return"] for episode in episodes]
     summary = Summary({f"eval_{key.removeprefix('episodic_')}_mean": x for key, x in means(episodes, amounts).items()})
-    summary["eval_return_std"], summary.run_dir = float(np.std(returns)), folder
-    with suppress(OSError), open(folder / "evaluations.jsonl", "a") as file:  # the folder may be read-only
+    summary["eval_return_std"] = 0.0 if math.isclose(min(returns), max(returns)) else float(np.std(returns))
+    summary.run_dir = folder
+    with suppress(OSError), open(folder / "evaluations.jsonl", "a", encoding="utf-8") as file:  # it may be read-only
         print(json.dumps({"settings": plain_settings(args), **summary, "returns": returns}), file=file)
     for key in args.log_info:
         if all(math.isnan(episode[key]) for episode in episodes):
@@ -1099,22 +1095,47 @@ def score(agent: Agent, args: Args, folder: Path, amounts: set[str]) -> Summary:
     return summary
 
 
-def show(agent: Agent, args: Args, summary: Summary) -> None:
-    """The score, --capture-video and --render. The agent and its score are safe by now, so a failure only warns."""
+def show(agent: Agent, args: Args, summary: Summary) -> Path | None:
+    """The score, --render, and --capture-video's file. The agent and its score are safe, so a failure only warns."""
+    length, share = digits(summary["eval_length_mean"]), summary["eval_terminated_mean"]
+    say(f"Evaluation: mean length {length} steps, {share:.0%} terminated, {1 - share:.0%} cut by a time limit")
     for key in args.log_info:
         if f"eval_{key}_mean" in summary:
-            print(f"Evaluation: mean {key} {digits(summary[f'eval_{key}_mean'])}")
+            say(f"Evaluation: mean {key} {digits(summary[f'eval_{key}_mean'])}")
     mean, spread = digits(summary["eval_return_mean"]), digits(summary["eval_return_std"])
-    print(f"Evaluation: mean return {mean} ± {spread} over {args.eval_episodes} episodes", flush=True)
-    (seed,) = make_seeds("scoring", 1, args.seed)
+    say(f"Evaluation: mean return {mean} ± {spread} over {args.eval_episodes} episodes")
+    (seed,), video = make_seeds("scoring", 1, args.seed), None
     try:
         if args.capture_video:
-            save_video(agent, args, seed, summary.run_dir / "video.gif")
+            video = save_video(agent, args, seed, summary.run_dir / "video.gif")
         if args.render:
             with make_env(args, render_mode="human") as env:
                 play(agent, env, seed, args)
     except Exception as error:
         print(f"Could not render: {error!r}. With no screen, MuJoCo needs MUJOCO_GL=egl or osmesa", file=sys.stderr)
+    return video
+
+
+def review(returns: list[float], score: float) -> str:
+    """The return over the first and the last tenth of training, and any cause for doubt."""
+    if len(returns) < 4:
+        return "Training: too few episodes ended to show a trend"
+    size = max(2, len(returns) // 10)
+    start, end = sum(returns[:size]) / size, sum(returns[-size:]) / size
+    noise = 2 * np.std(np.diff(returns[len(returns) // 2 :])) / math.sqrt(size)  # two standard errors of end - start
+    text = f"Training: return {digits(start)} at the start, {digits(end)} at the end"
+    if score < end - max(noise, abs(end) / 4, (end - start) / 4):
+        return f"{text}\nThe evaluation is far below the return in training: see docs/not-learning.md"
+    if end - start <= noise:
+        return f"{text}\nThe return has not risen beyond its noise: see docs/not-learning.md"
+    return text
+
+
+def say(text: str) -> None:
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:  # the reader, such as `head`, has had enough, which is no reason to stop the run
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def digits(number: float) -> str:
@@ -1123,7 +1144,7 @@ def digits(number: float) -> str:
     return f"{number:.{max(1, decimals)}f}"
 
 
-def save_video(agent: Agent, args: Args, seed: int, path: Path) -> None:
+def save_video(agent: Agent, args: Args, seed: int, path: Path) -> Path:
     """Film the env's own `render`, or if it has none, its first camera."""
     with make_env(args) as env:
         can_ask = "rgb_array" in env.metadata.get("render_modes", ()) and env.render_mode != "rgb_array"
@@ -1140,6 +1161,7 @@ def save_video(agent: Agent, args: Args, seed: int, path: Path) -> None:
         play(agent, env, seed, args, film)
     frames[0].save(path, save_all=True, append_images=frames[1:], duration=1000 * stride / fps, loop=0)
     print(f"Video: {path}", file=sys.stderr)
+    return path
 
 
 def visible(image: np.ndarray) -> np.ndarray:
@@ -1153,7 +1175,7 @@ def visible(image: np.ndarray) -> np.ndarray:
 
 def evaluate_saved(args: Args) -> Summary:
     agent, folder = make_agent(args).eval(), folder_of(str(args.evaluate))
-    print(f"Run folder: {folder}")
+    say(f"Run folder: {folder}")
     summary = score(agent, args, folder, set())
     show(agent, args, summary)
     return summary
@@ -1161,7 +1183,7 @@ def evaluate_saved(args: Args) -> Summary:
 
 # =================================================== The run folder ===================================================
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 CHECKPOINT_SECONDS = 5
 
 
@@ -1172,10 +1194,11 @@ class Run(ExitStack):
         super().__init__()
         self.args, self.on_row, self.parts, self.agent = args, callback, parts, parts["agent"]
         name = re.sub(r"[^\w.-]", "-", f"{args.env_id[:80]}__{args.exp_name[:30]}__{args.seed}")
-        new_folder = f"runs/{name}__{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
+        new_folder = f"runs/{name}__{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
         self.folder = folder_of(args.resume) if args.resume else Path(args.run_dir or new_folder).expanduser()
         self.global_step, self.seconds, self.saved_at, self.best_return = 0, 0.0, -math.inf, -math.inf
         self.ended_early, self.wandb_id = False, None
+        self.took_over: int | None = 0 if args.init_from else None  # the step at which a trained agent was taken on
         self.amounts: set[str] = set()
         self.wandb: Any = None
 
@@ -1194,7 +1217,7 @@ class Run(ExitStack):
             if self.args.track:
                 self.start_wandb()
             on_failure.pop_all()
-        print(f"Run folder: {self.folder}", flush=True)
+        say(f"Run folder: {self.folder}")
         self.push(self.say_how_to_resume)
         bar = tqdm(initial=self.global_step, total=self.args.total_timesteps, unit="step", disable=None)
         self.bar, self.started = self.enter_context(bar), time.monotonic() - self.seconds
@@ -1216,15 +1239,19 @@ class Run(ExitStack):
         saved = read_checkpoint(self.folder)
         for name in self.parts.keys() & saved.keys():
             self.parts[name].load_state_dict(saved[name])
-        torch.set_rng_state(saved["random_state"])  # the envs' seeds follow from the run's seed and step
         self.global_step, self.seconds, self.wandb_id = saved["global_step"], saved["train_seconds"], saved["wandb_id"]
+        planned = saved["settings"]["total_timesteps"]
+        self.took_over = self.global_step if self.args.total_timesteps > planned else saved.get("took_over")
         if self.args.eval_every and (self.folder / "best.pt").exists():  # scored anew, as the flags may have changed
             best = make_agent(replace(self.args, evaluate=str(self.folder / "best.pt")))
             self.best_return = means(evaluate(best, self.args, "choosing"), self.amounts)["episodic_return"]
+        torch.set_rng_state(saved["random_state"])  # the envs' seeds follow from the run's seed and step
         kept = [row for row in self.read_rows() if row["global_step"] <= self.global_step]  # later ones will come again
         with self.replacing("metrics.jsonl") as file:
             file.writelines(f"{json.dumps(row)}\n".encode() for row in kept)
         if not self.is_over():
+            if self.global_step >= planned or (self.folder / "summary.json").exists():
+                self.save(f"finished-{self.global_step}.pt")
             (self.folder / "summary.json").unlink(missing_ok=True)
 
     def read_rows(self) -> Iterator[dict[str, float]]:
@@ -1247,7 +1274,8 @@ class Run(ExitStack):
             raise RunError(f"NaN or infinite weight at step {self.global_step}")
         state = {"format_version": FORMAT_VERSION, "script": SCRIPT, "settings": plain_settings(self.args)}
         state |= {"global_step": self.global_step, "train_seconds": self.seconds, "best_return": self.best_return}
-        state |= {"wandb_id": self.wandb_id, "random_state": torch.get_rng_state()} | layout(self.agent)
+        state |= {"wandb_id": self.wandb_id, "took_over": self.took_over, "random_state": torch.get_rng_state()}
+        state |= {"answers": answers(self.agent), **self.agent.layout}
         state |= {key: part.state_dict() for key, part in self.parts.items()}
         with self.replacing(name) as file:
             torch.save(tree_map_only(Tensor, Tensor.cpu, state), file)
@@ -1257,6 +1285,12 @@ class Run(ExitStack):
 
     def is_over(self) -> bool:
         return self.ended_early or self.global_step >= self.args.total_timesteps
+
+    def pace(self) -> float:
+        """Falls from 1 to 0 over the run. For a trained agent, which full steps would undo, it first rises from 0."""
+        total = self.args.total_timesteps
+        rise = 1.0 if self.took_over is None else (self.global_step - self.took_over + 1) / (total - self.took_over)
+        return min(rise, 1 - self.global_step / total)
 
     def record(self, steps: int, episodes: list[dict[str, float]], metrics: dict[str, Any]) -> None:
         """Close an iteration: log it, and evaluate or save if it is time to."""
@@ -1275,7 +1309,7 @@ class Run(ExitStack):
         try:
             row |= self.keep_if_best() if evaluates else {}
         finally:  # an evaluation that fails or is stopped costs no training
-            with open(self.folder / "metrics.jsonl", "a") as file:
+            with open(self.folder / "metrics.jsonl", "a", encoding="utf-8") as file:
                 print(json.dumps(row), file=file)
             if evaluates or self.seconds - self.saved_at > CHECKPOINT_SECONDS:
                 self.save()
@@ -1302,39 +1336,39 @@ class Run(ExitStack):
         self.bar.close()
         if self.ended_early and self.args.eval_every:
             self.keep_if_best()
-        curve = self.draw_curve()
+        say(f"Learning curve: {self.draw_curve()}")
         summary = score(self.agent, self.args, self.folder, self.amounts)
         summary |= {"global_step": self.global_step, "train_seconds": self.seconds}
         with self.replacing("summary.json") as file:
             file.write(json.dumps(summary, indent=2).encode())
-        print(f"Learning curve: {curve}")
-        show(self.agent, self.args, summary)
+        returns = [row["charts/episodic_return"] for row in self.read_rows() if "charts/episodic_return" in row]
+        say(review(returns, summary["eval_return_mean"]))
+        video = show(self.agent, self.args, summary)
         row: dict[str, Any] = {"global_step": self.global_step, "eval/episodic_return": summary["eval_return_mean"]}
         row |= {f"eval/{key}": summary.get(f"eval_{key}_mean") for key in self.args.log_info}
-        if self.wandb and (self.folder / "video.gif").exists():
-            row["video"] = sys.modules["wandb"].Video(str(self.folder / "video.gif"), format="gif")
+        if self.wandb and video:
+            row["video"] = sys.modules["wandb"].Video(str(video), format="gif")
         self.tell_wandb("log", row)
         return summary
 
     def draw_curve(self) -> Path:
-        """The return in training. If episodes are too long to make a curve, the reward per step."""
+        """The episodes' return, length and --log-info values. If too few have ended, the reward per step."""
         import matplotlib.figure
-        import matplotlib.ticker
 
-        rows = list(self.read_rows())
-        has_returns = sum("charts/episodic_return" in row for row in rows) >= min(5, len(rows))
-        key, label = (
-            ("charts/episodic_return", "return") if has_returns else ("charts/reward_per_step", "reward per step")
-        )
-        points = [(row["global_step"], row[key]) for row in rows if key in row]
-        size = len(points) // 100 + 1  # a long run's rows are averaged, since each may hold a single episode
-        smooth = [np.mean(points[start : start + size], 0) for start in range(0, len(points), size)]
-        with matplotlib.rc_context({"font.size": 20, "text.parse_math": False, "axes.grid": True}):
-            figure = matplotlib.figure.Figure((12.8, 7.2), dpi=125, layout="constrained")
-            axes = figure.subplots()
-            axes.plot(*np.transpose(smooth), ".-", linewidth=3)
-            axes.set(title=f"{self.args.exp_name} on {self.args.env_id}", xlabel="steps", ylabel=f"{label} in training")
-            axes.xaxis.set_major_formatter(matplotlib.ticker.EngFormatter(sep=""))
+        rows, keys = list(self.read_rows()), ["episodic_return", "episodic_length", *self.args.log_info]
+        if sum("charts/episodic_return" in row for row in rows) < min(5, len(rows)):
+            keys[0] = "reward_per_step"
+        with matplotlib.rc_context({"font.size": 18, "text.parse_math": False, "axes.grid": True}):
+            figure = matplotlib.figure.Figure((12.8, 3.6 * len(keys)), dpi=125, layout="constrained")
+            for key, axes in zip(keys, figure.subplots(len(keys), sharex=True), strict=True):
+                points = [(row["global_step"], row[f"charts/{key}"]) for row in rows if f"charts/{key}" in row]
+                size = len(points) // 100 + 1  # a long run's rows are averaged, since each may hold a single episode
+                smooth = [np.mean(points[start : start + size], 0) for start in range(0, len(points), size)]
+                axes.plot(*np.transpose(smooth), marker=".", linewidth=3)
+                axes.set_ylabel(key.replace("_", " "))
+            axes.set_xlabel("steps of training")
+            axes.xaxis.set_major_formatter("{x:,.0f}")
+            figure.suptitle(f"{self.args.exp_name} on {self.args.env_id}")
             figure.savefig(self.folder / "curve.png")
         return self.folder / "curve.png"
 
@@ -1344,7 +1378,7 @@ class Run(ExitStack):
             command = f"train(Args(resume={str(self.folder)!r}))"  # in a notebook, where there is no file
             if "__file__" in globals():
                 command = shlex.join([sys.executable, __file__, "--resume", str(self.folder)])
-            print(f"Learning curve: {self.draw_curve()}\nStopped. Continue from the last checkpoint with:\n{command}")
+            say(f"Learning curve: {self.draw_curve()}\nStopped. Continue from the last checkpoint with:\n{command}")
 
     def start_wandb(self) -> None:
         import wandb
@@ -1402,9 +1436,10 @@ def read_checkpoint(source: str | Path) -> dict[str, Any]:
 
 
 def upgraded(saved: dict[str, Any]) -> dict[str, Any]:
-    """A run of release 0.1.0 in today's format. It keeps the env, the resizing and the stacks that it trained with."""
+    """An earlier run in today's format. It keeps the env, the resizing and the stacks that it trained with."""
     if "muon_rate" not in saved.get("settings", {}):
         raise UsageError(f"that file was written by {saved.get('script', 'another script')}.py: open it with that one")
+    saved = saved | {"settings": {"min_image_side": 5} | saved["settings"]}
     if "check_env" in saved["settings"]:
         return saved
     settings = upgraded_settings(saved["settings"])
@@ -1506,45 +1541,79 @@ def load_args(source: str | Path) -> Args:
     if saved["script"] != SCRIPT or settings.keys() - defaults.keys():
         raise UsageError(f"{source} was written by {saved['script']}.py or an edited copy: open it with that file")
     del settings["resume"]  # the rest then count as named
+    settings["log_info"] = [key for key in settings.get("log_info", ()) if key not in OWN_NAMES]
     for name, value in settings.items():
         if isinstance(defaults[name], tuple | Path):  # JSON has neither
             settings[name] = type(defaults[name])(value)
     return Args(**settings)
 
 
-def layout(agent: Agent) -> dict[str, Any]:
-    """What the weights' shapes do not show: the sizes of the choices, and the order of an observation's parts."""
+def layout(env: gym.Env) -> dict[str, Any]:
+    """What gives an agent's inputs and outputs their meaning, although the weights' shapes do not show it."""
+    space: Any = env.action_space
+    is_box, parts = isinstance(space, gym.spaces.Box), dict(leaves(env.observation_space))
+    pictures = [part for part in parts.values() if np.ndim(getattr(part, "high", 0)) > 1]
+    return {
+        "choices": None if is_box else choice_sizes(space),
+        "keys": ["/".join(map(str, path)) for path in parts if path],
+        "pictures": [f"{x.shape} in {x.low.min():g}..{x.high.max():g}" for x in pictures if x.high.max() in (1, 255)],
+        "action_bounds": np.array([space.low, space.high] if is_box else getattr(space, "start", 0)).tolist(),
+        "action_parts": [(*path, gym.spaces.flatdim(x)) for path, x in leaves(env.unwrapped.action_space) if path],
+    }
 
-    def names(space: gym.Space) -> list[str]:
-        parts: Any = enumerate(space) if isinstance(space, gym.spaces.Tuple) else getattr(space, "items", tuple)()
-        return [f"{key}/{name}".rstrip("/") for key, part in parts for name in names(part) or [""]]
 
-    return {"choices": getattr(agent.actor, "sizes", None), "keys": names(agent.observation_space)}
+@torch.no_grad()
+def answers(agent: Agent) -> list[Tensor]:
+    """The policy's outputs for some made-up stacks. A file with other layers or another policy gives others."""
+    stacks = []
+    for encoder in agent.trunk.encoders:
+        mean, std = encoder.moments.mean, encoder.moments.std
+        stacks.append(mean + std * torch.arange(8 * mean.numel()).sin().view(8, *mean.shape).to(agent.device))
+    with seeded(0):
+        policy = agent.eval().actor(agent.features(stacks))
+        outputs = policy.mode(), policy.log_prob(policy.mode()), agent.actor.in_env_units(policy.mode())
+    agent.train()
+    return [output for output in outputs if output.is_floating_point()]  # rounding could tip a discrete choice
 
 
-def load_weights(agent: Agent, saved: dict[str, Any]) -> None:
-    """Take over a saved agent."""
-    for name, ours in layout(agent).items():
+def load_weights(agent: Agent, saved: dict[str, Any], is_new_run: bool) -> None:
+    """Take over a saved agent, unless it would not act here as it did where it was saved."""
+    if "answers" not in saved:  # an earlier format, whose layout only its own env can tell
+        of_env = {name: x for name, x in saved["settings"].items() if name in ("env_id", "env_kwargs", "wrappers")}
+        with suppress(Exception), make_env(Args(**of_env)) as env:
+            saved = layout(env) | saved
+    for name, ours in agent.layout.items():
         if saved.get(name, ours) != ours:
             raise UsageError(f"the saved agent has the {name} {saved[name]}, and this env has {ours}")
+    weights = saved["agent"]
+    if is_new_run:  # its rewards may have another size, and it may add a critic or drop one
+        parts = [part for part, _ in agent.named_children() if part not in ("return_moments", "advantage_moments")]
+        shared = tuple(part for part in parts if any(name.startswith(part) for name in weights))
+        kept = {name: value for name, value in agent.state_dict().items() if not name.startswith(shared)}
+        weights = kept | {name: value for name, value in weights.items() if name.startswith(shared)}
     try:
-        agent.load_state_dict(saved["agent"])
+        agent.load_state_dict(weights)
     except RuntimeError as error:
         raise UsageError(f"the saved agent does not fit this env's spaces, or this file's networks. {error}") from None
+    for then, now in zip(saved.get("answers", ()), answers(agent), strict=False):
+        if then.shape != now.shape or (then - now).norm() > 0.01 * then.norm() + 1e-3:
+            raise UsageError("that agent comes from a file with another network or policy: open it with that one")
 
 
 def make_agent(args: Args) -> Agent:
     """A new agent, or the saved one that --evaluate, --resume or --init-from names."""
     with make_env(args) as env:
         check_env(env, args)
-        first = None if args.evaluate else try_env(env, args)
+        first = [] if args.evaluate else try_env(env, args)
         agent = Agent(env, args)
-    if source := args.evaluate or args.resume or args.init_from:
-        load_weights(agent, read_checkpoint(source))
-    if first is not None and args.init_from and not args.resume and agent.reader.vector_dim:
-        moments, vector = agent.trunk.encoders[-1].moments, torch.tensor(first[-1]).tile(args.frame_stack)
-        moved = ~moments.varies() & (moments.mean != vector)  # a constant's new value must not pass for variation
-        moments.mean[moved], moments.std[moved] = vector[moved], 1e-30
+    if source := args.evaluate or args.resume:
+        load_weights(agent, read_checkpoint(source), is_new_run=False)
+    elif args.init_from:
+        load_weights(agent, read_checkpoint(args.init_from), is_new_run=True)
+        if agent.reader.vector_dim:
+            moments, vector = agent.trunk.encoders[-1].moments, torch.tensor(first[-1]).tile(args.frame_stack)
+            moved = ~moments.varies() & (moments.mean != vector)  # a constant's new value must not pass for variation
+            moments.mean[moved], moments.std[moved] = vector[moved], 1e-30
     return agent.to("cuda" if args.cuda else "cpu")
 
 
@@ -1576,7 +1645,7 @@ def check_env(env: gym.Env, args: Args) -> None:
     is_box = isinstance(space, gym.spaces.Box) and np.issubdtype(space.low.dtype, np.floating)
     if not (is_box or isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete | gym.spaces.MultiBinary)):
         raise UsageError(f"cannot take the actions {space} as they are: try --wrappers mixed_actions:Flat")
-    if not any(is_image(part, alone=not path) for path, part in leaves(env.observation_space)):
+    if not images(dict(leaves(env.observation_space)), args.min_image_side):
         raise UsageError(f"{args.env_id} observes {env.observation_space}, which has no image: use ppo_continuous.py")
     if (args.sticky_actions or args.episodic_life) and emulator(env) is None:
         raise UsageError("--sticky-actions is for Atari games only, and so is --episodic-life")
@@ -1589,7 +1658,7 @@ def check_env(env: gym.Env, args: Args) -> None:
 def try_env(env: gym.Env, args: Args) -> list[np.ndarray]:
     """Refuse an env that cannot be read, or whose rollouts would be too large. Returns a first observation's parts."""
     try:
-        first = PartsEnv(env, args).reset(seed=0)[0]
+        first = PartsEnv(env, args).reset(seed=args.seed % 2**30)[0]
     except (RunError, NotImplementedError, ValueError) as error:
         raise UsageError(f"cannot read this env as it is, but --wrappers can change it: {error}") from error
     needed = gigabytes_needed(first, args)
@@ -1629,7 +1698,7 @@ def check_args(args: Args) -> None:
     require(args, "at least 0", lambda x: x >= 0, "eval_every ent_coef vf_coef advantage_floor noop_max")
     require(args, "above 0", lambda x: x > 0, "total_timesteps num_envs eval_episodes fallback_limit max_memory_gb")
     require(args, "above 0", lambda x: x > 0, "update_epochs num_minibatches learning_rate muon_rate channels")
-    require(args, "above 0", lambda x: x > 0, "num_steps clip_coef max_grad_norm frame_stack frame_skip")
+    require(args, "above 0", lambda x: x > 0, "num_steps clip_coef max_grad_norm frame_stack frame_skip min_image_side")
     if "" in (args.run_dir, args.resume, args.evaluate, args.init_from):
         raise UsageError("a path is empty. Is a shell variable unset?")
     if args.cuda and not torch.cuda.is_available():
@@ -1654,6 +1723,16 @@ def env_keywords(args: Args) -> dict[str, Any]:
     raise UsageError(f'--env-kwargs must be a JSON object like {{"g": 9.8}}, or plain literals, not {args.env_kwargs}')
 
 
+def note_names(cls: type, **keywords: Any) -> Any:
+    """Makes each `Args` know which fields a program named. `dataclasses.replace` names all, which says nothing."""
+    args: Any = object.__new__(cls)
+    args.named = set(keywords) if len(keywords) < len(fields(cls)) else set()
+    return args
+
+
+Args.__new__ = note_names  # type: ignore[method-assign]
+
+
 def saved_defaults(args: Args) -> tuple[Args, set[str]]:
     """The defaults that --resume, --evaluate or --init-from brings, and the names of those that must not change."""
     free = {"cuda", "fallback_limit", "eval_episodes", "eval_deterministic", "log_info", "capture_video", "render"}
@@ -1666,7 +1745,7 @@ def saved_defaults(args: Args) -> tuple[Args, set[str]]:
         free |= {"evaluate", "run_dir", "check_env", "seed"} | of_env
         return replace(load_args(args.evaluate), capture_video=False, render=False), vars(args).keys() - free
     if args.init_from:
-        saved, fixed = load_args(args.init_from), {"image_size", "color", "frame_stack", "channels"}
+        saved, fixed = load_args(args.init_from), {"image_size", "min_image_side", "color", "frame_stack", "channels"}
         return Args(**{name: getattr(saved, name) for name in fixed | of_env}), fixed
     return Args(), set()
 
@@ -1692,10 +1771,14 @@ def settled(args: Args) -> Args:
     for name in sorted(fixed & ours.keys()):
         if ours[name] != saved[name]:
             raise UsageError(f"{flag(name)} {ours[name]} conflicts with the saved run, which has {saved[name]}")
+    if taken_names := OWN_NAMES.intersection(args.log_info):
+        raise UsageError(f"--log-info {min(taken_names)} would replace a metric of that name: rename it in a wrapper")
+    source = args.resume or args.evaluate
+    if source and args.run_dir and folder_of(args.run_dir).resolve() != folder_of(source).resolve():
+        raise UsageError("--resume and --evaluate write to the run's own folder: drop --run-dir, or use --init-from")
     if args.resume:
-        checkpoint = Path(args.run_dir or folder_of(args.resume)).expanduser().resolve() / "checkpoint.pt"
-        if Path(args.resume).expanduser().resolve() not in (checkpoint, checkpoint.parent):
-            raise UsageError("--resume goes on in the run's folder, from checkpoint.pt. For a new run, use --init-from")
+        if Path(args.resume).expanduser().is_file() and Path(args.resume).name != "checkpoint.pt":
+            raise UsageError("--resume goes on from the run's checkpoint.pt. For a new run, use --init-from")
         taken = read_checkpoint(args.resume)["global_step"]
         if args.total_timesteps < min(defaults.total_timesteps, taken):
             raise UsageError(f"--total-timesteps {args.total_timesteps} conflicts with the run's {taken} steps so far")
