@@ -495,10 +495,10 @@ def bound_loss(actor: Any, policy: Any) -> Tensor | float:
         bounded = (actor.high - actor.low).flatten() < 1e18
         excess = (policy.mean.abs() - 1).relu()
         return (bounded * excess.square()).sum(-1).mean()
-    if isinstance(policy, Categorical):  # an option far rarer than e^-5 is hardly ever drawn
+    if isinstance(policy, Categorical):  # an option with far less than an even share is hardly ever drawn
         allowed = policy.log_probs > NEVER / 2
-        excess = (-policy.log_probs - 5).relu()
-        return 0.1 * (allowed * excess).square().sum((-2, -1)).mean()
+        excess = (-policy.log_probs - math.log(policy.log_probs.shape[-1]) - 4).relu()
+        return (allowed * excess).square().mean()
     return 0.0
 
 
