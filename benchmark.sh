@@ -26,14 +26,26 @@ quick   ppo          ppo_continuous  MountainCarContinuous-v0 --total-timesteps 
 quick   trpo         trpo            MountainCarContinuous-v0 --total-timesteps 200000
 quick   ppo          ppo_continuous  Taxi-v4              --total-timesteps 200000 --action-mask --eval-episodes 200
 
+grpo    grpo-30k     grpo_cartpole   CartPole-v1          --total-timesteps 30000
+grpo    grpo         grpo_cartpole   Reacher-v5           --total-timesteps 200000 $pool
+grpo    grpo         grpo_cartpole   HalfCheetah-v5       --total-timesteps 1000000 $pool
+grpo    grpo         grpo_cartpole   Hopper-v5            --total-timesteps 1000000 $pool
+grpo    grpo         grpo_cartpole   LunarLander-v3       --total-timesteps 1000000 $pool
+grpo    grpo         grpo_cartpole   InvertedPendulum-v5  --total-timesteps 50000 $pool
+grpo    grpo         grpo_cartpole   Pusher-v5            --total-timesteps 200000 $pool
+grpo    grpo         grpo_cartpole   Swimmer-v5           --total-timesteps 200000 $pool
+
 landers ppo          ppo_continuous  LunarLander-v3       --total-timesteps 500000 $pool
 landers trpo         trpo            LunarLander-v3       --total-timesteps 500000 $pool
 landers ppo          ppo_continuous  LunarLanderContinuous-v3 --total-timesteps 500000 $pool
 landers trpo         trpo            LunarLanderContinuous-v3 --total-timesteps 500000 $pool
-landers ppo          ppo_continuous  BipedalWalker-v3     --total-timesteps 500000 $pool
+landers ppo          ppo_continuous  BipedalWalker-v3     --total-timesteps 400000 $pool
+landers trpo         trpo            BipedalWalker-v3     --total-timesteps 400000 $pool
 
 early   ppo-200k     ppo_continuous  HalfCheetah-v5       --total-timesteps 200000 $pool
 early   ppo-200k     ppo_continuous  Hopper-v5            --total-timesteps 200000 $pool
+early   paper-200k   ppo_continuous  HalfCheetah-v5       --total-timesteps 200000 $pool --paper
+early   paper-200k   ppo_continuous  Hopper-v5            --total-timesteps 200000 $pool --paper
 
 full    ppo          ppo_continuous  HalfCheetah-v5       $pool
 full    trpo         trpo            HalfCheetah-v5       $pool
@@ -52,11 +64,7 @@ control ppo          ppo_continuous  shimmy:dm_control/pendulum-swingup-v0
 control ppo          ppo_continuous  shimmy:dm_control/reacher-hard-v0
 control ppo          ppo_continuous  shimmy:dm_control/walker-walk-v0
 
-noise   free-noise-1m ppo_continuous  HalfCheetah-v5       --no-hold-noise $pool
-noise   free-noise-1m ppo_continuous  shimmy:dm_control/pendulum-swingup-v0 --no-hold-noise
-
 hybrid  hybrid-grpo  hybrid_grpo     Reacher-v5           $scarce --num-samples 8
-hybrid  norm-adv     hybrid_grpo     Reacher-v5           $scarce --num-samples 8 --norm-adv
 hybrid  plain-ppo    ppo_continuous  Reacher-v5           $scarce
 
 pong    pixels       ppo_pixels      PongNoFrameskip-v4
@@ -68,40 +76,31 @@ TABLE
     # GRPO's variants on a task that rewards long episodes, and on one with Box actions.
     while read -r variant change; do
         cat <<TABLE
-variants $variant    grpo_cartpole   CartPole-v1          $change --total-timesteps 50000
-variants $variant    grpo_cartpole   Pendulum-v1          $change --total-timesteps 150000 $pool --gamma 0.95
+variants $variant    grpo_cartpole   CartPole-v1          $change --num-envs 16 --total-timesteps 30000
+variants $variant    grpo_cartpole   Pendulum-v1          $change --num-envs 16 --total-timesteps 100000 $pool
 TABLE
     done <<VARIANTS
-textbook      --advantage zscore
-episode-mean  --advantage zscore --loss-mean episode
-stepwise      --advantage stepwise
-rank          --advantage rank
+textbook      --advantage zscore --noise-steps 1
+stepwise      --advantage stepwise --noise-steps 1
 VARIANTS
     # PPO with one part changed at a time.
     while read -r part change; do
         cat <<TABLE
-ablation $part       ppo_continuous  HalfCheetah-v5       $change $pool --eval-episodes 5 --total-timesteps 100000
 ablation $part       ppo_continuous  Hopper-v5            $change $pool --eval-episodes 5 --total-timesteps 100000
-ablation $part       ppo_continuous  LunarLanderContinuous-v3 $change $pool --total-timesteps 100000
-ablation $part       ppo_continuous  MountainCarContinuous-v0 $change $pool --eval-episodes 5 --total-timesteps 50000
 TABLE
     done <<PARTS
 defaults
 adam          --soap-dim 0
 no-window     --window 1
 unsteered     --steer-kl 0
-free-noise    --no-hold-noise
 no-bound-loss --bound-coef 0
-in-step       --no-stagger
-lasting-noise --noise-steps 8
-recomputed    --recompute-adv --update-epochs 2 --num-minibatches 2
 PARTS
 }
 
 usage() {
     cat <<'USAGE'
 Usage: ./benchmark.sh [options] [-- flags for every run]        or: sbatch --array=0-N benchmark.sh [the same]
-  --set NAME       quick (default), landers, early, full, control, ablation, noise, variants, hybrid, pong, atari, or all
+  --set NAME       quick (default), grpo, landers, early, full, control, ablation, variants, hybrid, pong, atari, or all
   --rows REGEX     only the rows whose NAME/TASK matches, such as 'ppo/(Hopper|Walker)'
 Or, for an experiment of your own:
   --script FILE    such as ppo_continuous.py, or your edited copy
@@ -116,7 +115,7 @@ With either:
   --dry-run        print each run's array index and command, and run nothing
 Finished runs are skipped and interrupted ones resumed, unless their settings differ from the command's.
 Set PYTHON to choose the interpreter. Rows with --vectorization envpool need EnvPool, the landers Box2D, the control
-and noise sets dm_control and shimmy, and pong and atari ale-py.
+set dm_control and shimmy, and pong and atari ale-py.
 USAGE
 }
 

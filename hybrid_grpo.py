@@ -188,24 +188,25 @@ def train(args: Args, callback: Callable[[dict[str, float]], bool | None] | None
         if args.evaluate:
             return evaluate_saved(args)
         agent = make_agent(args)
-        groups = [{"params": agent.actor.parameters()}, {"params": agent.critic.parameters()}]
+        groups = [{"params": agent.actor.parameters()}, {"params": agent.critic.parameters()}]  # a rate for each
         optimizer = Soap(groups, args.learning_rate, args.soap_dim)  # addition, in place of Adam
         saved = {"agent": agent, "optimizer": optimizer}  # what a checkpoint holds
-        window, noise = Window(args), HeldNoise(agent.actor, args)
-        metrics: dict[str, Any] = {}
+        window, noise = Window(args), HeldNoise(agent.actor, args)  # additions
 
         with closing(make_envs(args)) as envs, Run(args, callback, **saved) as run:
             rollouts = collect_rollouts(envs, agent, args, run.global_step)
+            kl = 0.0  # how far the last update moved the policy
             while not run.is_over():
                 if args.anneal_lr:
                     for group in optimizer.param_groups:
                         group["lr"] = run.pace() * args.learning_rate  # the pace falls from 1 to 0
-                steer_rate(optimizer, metrics.get("losses/kl", 0), run.pace(), args)  # addition
+                steer_rate(optimizer, kl, run.pace(), args)  # addition
                 noise.hold(run.global_step)  # addition
 
                 rollout = next(rollouts)
-                batch = window.make_batch(agent, rollout)  # addition: `make_batch`, on the last few rollouts
+                batch = window.batch(agent, rollout)  # addition, for make_batch(agent, rollout, args.gae_lambda, args)
                 metrics = update(agent, optimizer, batch, args)
+                kl = metrics["losses/kl"]
 
                 # The normaliser moves last, so that the update saw the same inputs as the policy that acted.
                 agent.observation_moments.update(rollout.observations[:-1][rollout.real])
@@ -372,7 +373,7 @@ class Batch(NamedTuple):
 
     observations: Tensor  # (B, 1, obs_dim), normalised
     actions: Tensor  # (B, K, act_dim)
-    log_probs: Tensor  # (B, K), under the old policy, which the update starts from
+    log_probs: Tensor  # (B, K), under the old policy: the one that the update starts from
     advantages: Tensor  # (B, K)
     values: Tensor  # (B, 1)
     returns: Tensor  # (B, 1), the critic's targets
@@ -380,7 +381,7 @@ class Batch(NamedTuple):
 
 @torch.no_grad()
 def make_batch(agent: "Agent", rollout: Rollout, gae_lambda: float | np.ndarray, args: Args) -> Batch:
-    """Judge a rollout by the networks as they are now."""
+    """Judge a rollout by the networks as they are now. `Window` gives each step a lambda of its own."""
     next_observations, rewards, terminated = unpack_outcomes(rollout.outcomes)
     real = rollout.real
     if args.norm_reward:
@@ -432,7 +433,7 @@ def critic_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip_coef: 
 
 
 def approx_kl(log_ratio: Tensor) -> float:
-    """mean(ratio - 1 - log ratio): an estimate of KL(old || new) that is never below 0."""
+    """mean(ratio - 1 - log ratio): an estimate of KL(old || new), as a plain number with no gradient."""
     return (log_ratio.expm1() - log_ratio).mean().item()
 
 
@@ -451,7 +452,7 @@ def explained_variance(values: Tensor, returns: Tensor) -> float:
 
 
 def update(agent: "Agent", optimizer: torch.optim.Optimizer, batch: Batch, args: Args) -> dict[str, float]:
-    """Train the actor and the critic on one batch. Of the metrics, the losses and `kl` are the last minibatch's."""
+    """Train the actor and the critic on one batch. `approx_kl` is measured during the update, and `kl` after it."""
     count = args.num_minibatches or max(4, len(batch.actions) // 512)
     epochs = [minibatches(batch, count) for _ in range(args.update_epochs)]
     log_ratios: deque[Tensor] = deque(maxlen=count)
@@ -459,11 +460,11 @@ def update(agent: "Agent", optimizer: torch.optim.Optimizer, batch: Batch, args:
         policy = agent.actor(part.observations)
         log_ratio = policy.log_prob(part.actions) - part.log_probs
         log_ratios.append(log_ratio.detach())
-        policy_loss = clipped_policy_loss(log_ratio.exp(), part.advantages, args.clip_coef)
+        policy_loss = clipped_policy_loss(log_ratio.exp(), part.advantages, args.clip_coef)  # PPO's equation 7
         values = agent.critic(part.observations).squeeze(-1)
         value_loss = critic_loss(values, part.values, part.returns, args.clip_coef if args.clip_vloss else None)
         entropy = policy.entropy()  # the mean over the minibatch
-        loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy
+        loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy  # and its equation 9, negated
         loss += args.bound_coef * bound_loss(agent.actor, policy)  # addition
         if args.target_kl and approx_kl(log_ratio) > args.target_kl:
             break
@@ -475,7 +476,7 @@ def update(agent: "Agent", optimizer: torch.optim.Optimizer, batch: Batch, args:
         optimizer.step()
     return ratio_metrics(torch.cat(list(log_ratios)), args.clip_coef) | {
         "losses/kl": approx_kl(agent.actor(part.observations).log_prob(part.actions) - part.log_probs),
-        "losses/policy_loss": policy_loss.item(),
+        "losses/policy_loss": policy_loss.item(),  # these are the last minibatch's
         "losses/value_loss": value_loss.item(),
         "losses/entropy": entropy.item(),
         "losses/explained_variance": explained_variance(batch.values, batch.returns),
@@ -498,7 +499,7 @@ class Window:
         self.acted: deque[Tensor] = deque(maxlen=args.window)  # each one's log-probabilities, as it was played
 
     @torch.no_grad()
-    def make_batch(self, agent: "Agent", newest: Rollout) -> Batch:
+    def batch(self, agent: "Agent", newest: Rollout) -> Batch:
         self.rollouts.append(newest)
         rollout = self.joined()
         log_probs = agent.actor(agent.normalize(rollout.observations[:-1, :, None])).log_prob(rollout.actions)
@@ -508,7 +509,7 @@ class Window:
         next_traces = traces[..., 0].roll(-1, 0).cpu().numpy()  # row t looks ahead through the action of row t + 1
 
         batch = make_batch(agent, rollout, self.args.gae_lambda * next_traces, self.args)
-        returns = batch.values + traces[rollout.real] * (batch.returns - batch.values)
+        returns = batch.values + traces[rollout.real] * (batch.returns - batch.values)  # V-trace's targets
         return batch._replace(advantages=weights[rollout.real] * batch.advantages, returns=returns)
 
     def joined(self) -> Rollout:
@@ -530,8 +531,9 @@ def steer_rate(optimizer: torch.optim.Optimizer, kl: float, pace: float, args: A
     if args.steer_kl:
         actor, critic = optimizer.param_groups
         wanted = args.steer_kl * pace if args.anneal_lr else args.steer_kl
-        gain = actor.get("gain", 1.0) * (1.1 if kl < min(wanted, args.target_kl or math.inf) else 1 / 1.1)
-        actor["gain"] = min(max(gain, 1 / 16), 3)
+        factor = 1.1 if kl < min(wanted, args.target_kl or math.inf) else 1 / 1.1
+        gain = factor * actor.get("gain", 1.0)
+        actor["gain"] = min(max(gain, 1 / 16), 3)  # in the optimiser, so that it is saved
         actor["lr"] = actor["gain"] * critic["lr"]
 
 
@@ -543,7 +545,7 @@ class HeldNoise:
 
     def __init__(self, actor: nn.Module, args: Args) -> None:
         self.log_std, self.args = getattr(actor, "log_std", None), args
-        self.last_level = -math.inf
+        self.last_level = -math.inf  # so the first call lifts nothing
 
     def hold(self, global_step: int) -> None:
         if self.args.hold_noise and isinstance(self.log_std, Tensor):
@@ -559,11 +561,11 @@ class HeldNoise:
 def bound_loss(actor: Any, policy: Any) -> Tensor | float:
     """Keeps a policy from a mistake that no advantage would undo, because no sample would try anything else."""
     if isinstance(policy, Gaussian):  # far past a bound, every sample is clipped to the same action
-        bounded = (actor.high - actor.low).flatten() < 1e18
+        bounded = (actor.high - actor.low).flatten() < 1e18  # as `GaussianActor` has it
         excess = (policy.mean.abs() - 1).relu()
         return (bounded * excess.square()).sum(-1).mean()
-    if isinstance(policy, Categorical):  # an option with far less than an even share is hardly ever drawn
-        allowed = policy.log_probs > NEVER / 2
+    if isinstance(policy, Categorical):  # an option with under e^-4 of an even share is hardly ever drawn
+        allowed = policy.log_probs > NEVER / 2  # not masked
         excess = (-policy.log_probs - math.log(policy.log_probs.shape[-1]) - 4).relu()
         return (allowed * excess).square().mean()
     return 0.0
@@ -583,6 +585,7 @@ class Soap(torch.optim.Adam):
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
+        """Turn the gradient, let Adam take its step in the weight's place, and turn that step back."""
         decays = any(group["weight_decay"] for group in self.param_groups)
         before = {}
         for weight in self.sides:
@@ -640,7 +643,7 @@ class Agent(nn.Module):
         else:
             self.actor = CategoricalActor(obs_dim, env.action_space, args.hidden_dim, args.init_gain, args.action_mask)
         self.critic = mlp(obs_dim, args.hidden_dim, 1, 1.0, args.init_gain, layer_norm=args.critic_norm)
-        self.return_moments, self.advantage_moments = RunningMoments(), RunningMoments()
+        self.return_moments, self.advantage_moments = RunningMoments(), RunningMoments(memory=40_000)
         self.observation_moments = RunningMoments(obs_dim)
 
     @property
@@ -802,15 +805,16 @@ class CategoricalActor(nn.Module):
 class RunningMoments(nn.Module):
     """Mean and standard deviation of everything seen so far, held in buffers so that they are saved with the agent."""
 
-    def __init__(self, *shape: int) -> None:
+    def __init__(self, *shape: int, memory: int = 2**62) -> None:
         super().__init__()
+        self.memory = memory  # the past counts for at most this many values
         self.count: Tensor = nn.Buffer(torch.tensor(0))
         self.mean: Tensor = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
         self.std: Tensor = nn.Buffer(torch.ones(shape, dtype=torch.float64))
 
     def update(self, values: np.ndarray) -> None:
         """Pooled variance = the weighted mean of the two variances + the variance between the two means."""
-        self.count += len(values)
+        self.count = self.count.clamp(max=self.memory) + len(values)
         share = len(values) / int(self.count)
         shift, variance = self.mean.new_tensor(values.mean(0)) - self.mean, self.mean.new_tensor(values.var(0))
         self.mean += share * shift
@@ -1499,9 +1503,10 @@ def upgraded(saved: dict[str, Any]) -> dict[str, Any]:
         settings["vectorization"] = settings["vectorization"].replace("auto", "sync")
         if settings.get("reward_scaling") == "tanh":
             settings["reward_scaling"] = "numpy:tanh"  # not stretched
-    if "window" not in settings:
+    is_earlier = saved.get("format_version", 0) < 4  # a copy may have deleted a setting
+    if is_earlier and "window" not in settings:
         settings |= {"window": 1, "soap_dim": 0, "steer_kl": 0.0, "hold_noise": False, "bound_coef": 0.0}
-    if saved["script"] == SCRIPT and "agent" in saved:
+    if is_earlier and saved["script"] == SCRIPT and "agent" in saved:
         saved["agent"] = RunningMoments().state_dict(prefix="advantage_moments.") | saved["agent"]
         if "window" not in saved["settings"]:  # the actor's weights and then the critic's were in one group
             (group,) = saved["optimizer"]["param_groups"]

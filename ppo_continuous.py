@@ -8,9 +8,9 @@ Each iteration:
   2. Estimate how much better each action did than the critic expected (GAE).
   3. Make the better actions likelier, within a clip range, and fit the critic.
 
-Paper: Schulman et al. 2017, arXiv 1707.06347. From `train` to the end of Update is its algorithm. As in most
-implementations, observations, rewards and advantages are normalised, and time limits bootstrap. The lines marked
-"addition" call what the next section adds to learn sooner. --paper turns those off, and takes the paper's settings.
+Paper: Schulman et al. 2017, arXiv 1707.06347. From `train` to the end of Update is its Algorithm 1, with ReLU for tanh.
+As is usual, observations, rewards and advantages are normalised, and time limits bootstrap. The lines marked "addition"
+call what the next section adds to learn sooner. --paper turns those off, and takes the paper's settings.
 
 Shapes: T steps, N envs, B real steps in a batch, obs_dim and act_dim flat sizes.
 
@@ -171,9 +171,9 @@ class Args:
     """the wandb team for --track; by default your own"""
 
 
-# What --paper gives: its Table 3, with minibatches of 2048 / 32 = 64 steps, then its networks, then no additions.
+# What --paper gives: its Table 3, with minibatches of 2048 / 32 = 64 steps, its networks' size, and no additions.
 PAPER: dict[str, Any] = {"num_envs": 1, "num_steps": 2048, "update_epochs": 10, "num_minibatches": 32}
-PAPER |= {"learning_rate": 3e-4, "clip_coef": 0.2, "gamma": 0.99, "gae_lambda": 0.95}
+PAPER |= {"learning_rate": 3e-4, "anneal_lr": False, "clip_coef": 0.2, "gamma": 0.99, "gae_lambda": 0.95}
 PAPER |= {"hidden_dim": 64, "critic_norm": False, "init_gain": math.sqrt(2), "init_log_std": 0.0}
 PAPER |= {"window": 1, "steer_kl": 0.0, "hold_noise": False, "bound_coef": 0.0, "soap_dim": 0}
 
@@ -188,24 +188,25 @@ def train(args: Args, callback: Callable[[dict[str, float]], bool | None] | None
         if args.evaluate:
             return evaluate_saved(args)
         agent = make_agent(args)
-        groups = [{"params": agent.actor.parameters()}, {"params": agent.critic.parameters()}]
+        groups = [{"params": agent.actor.parameters()}, {"params": agent.critic.parameters()}]  # a rate for each
         optimizer = Soap(groups, args.learning_rate, args.soap_dim)  # addition, in place of Adam
         saved = {"agent": agent, "optimizer": optimizer}  # what a checkpoint holds
-        window, noise = Window(args), HeldNoise(agent.actor, args)
-        metrics: dict[str, Any] = {}
+        window, noise = Window(args), HeldNoise(agent.actor, args)  # additions
 
         with closing(make_envs(args)) as envs, Run(args, callback, **saved) as run:
             rollouts = collect_rollouts(envs, agent, args, run.global_step)
+            kl = 0.0  # how far the last update moved the policy
             while not run.is_over():
                 if args.anneal_lr:
                     for group in optimizer.param_groups:
                         group["lr"] = run.pace() * args.learning_rate  # the pace falls from 1 to 0
-                steer_rate(optimizer, metrics.get("losses/kl", 0), run.pace(), args)  # addition
+                steer_rate(optimizer, kl, run.pace(), args)  # addition
                 noise.hold(run.global_step)  # addition
 
                 rollout = next(rollouts)
-                batch = window.make_batch(agent, rollout)  # addition: `make_batch`, on the last few rollouts
+                batch = window.batch(agent, rollout)  # addition, for make_batch(agent, rollout, args.gae_lambda, args)
                 metrics = update(agent, optimizer, batch, args)
+                kl = metrics["losses/kl"]
 
                 # The normaliser moves last, so that the update saw the same inputs as the policy that acted.
                 agent.observation_moments.update(rollout.observations[:-1][rollout.real])
@@ -309,7 +310,7 @@ class Batch(NamedTuple):
 
     observations: Tensor  # (B, obs_dim), normalised
     actions: Tensor  # (B, act_dim)
-    log_probs: Tensor  # (B,), under the old policy, which the update starts from
+    log_probs: Tensor  # (B,), under the old policy: the one that the update starts from
     advantages: Tensor  # (B,)
     values: Tensor  # (B,)
     returns: Tensor  # (B,), the critic's targets
@@ -317,14 +318,14 @@ class Batch(NamedTuple):
 
 @torch.no_grad()
 def make_batch(agent: "Agent", rollout: Rollout, gae_lambda: float | np.ndarray, args: Args) -> Batch:
-    """Judge a rollout by the networks as they are now."""
+    """Judge a rollout by the networks as they are now. `Window` gives each step a lambda of its own."""
     rewards, real = rollout.rewards, rollout.real
     if args.norm_reward:
         rewards = normalize_rewards(rewards, rollout, agent.return_moments)
     inputs = agent.normalize(rollout.observations)
     values = agent.critic(inputs).squeeze(-1).cpu().numpy()  # (T + 1, N)
-    deltas = td_errors(rewards, values[:-1], values[1:], rollout.terminated, args.gamma)
-    advantages = gae(deltas, rollout.terminated | rollout.truncated, args.gamma, gae_lambda)
+    deltas = td_errors(rewards, values[:-1], values[1:], rollout.terminated, args.gamma)  # equation 12
+    advantages = gae(deltas, rollout.terminated | rollout.truncated, args.gamma, gae_lambda)  # equation 11
 
     # Indexing by `real` drops the resets, and turns (T, N) into (B,).
     observations, actions = inputs[:-1][real], rollout.actions[real]
@@ -365,7 +366,7 @@ def critic_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip_coef: 
 
 
 def approx_kl(log_ratio: Tensor) -> float:
-    """mean(ratio - 1 - log ratio): an estimate of KL(old || new) that is never below 0."""
+    """mean(ratio - 1 - log ratio): an estimate of KL(old || new), as a plain number with no gradient."""
     return (log_ratio.expm1() - log_ratio).mean().item()
 
 
@@ -384,7 +385,7 @@ def explained_variance(values: Tensor, returns: Tensor) -> float:
 
 
 def update(agent: "Agent", optimizer: torch.optim.Optimizer, batch: Batch, args: Args) -> dict[str, float]:
-    """Train the actor and the critic on one batch. Of the metrics, the losses and `kl` are the last minibatch's."""
+    """Train the actor and the critic on one batch. `approx_kl` is measured during the update, and `kl` after it."""
     count = args.num_minibatches or max(4, len(batch.actions) // 512)
     epochs = [minibatches(batch, count) for _ in range(args.update_epochs)]
     log_ratios: deque[Tensor] = deque(maxlen=count)
@@ -392,11 +393,11 @@ def update(agent: "Agent", optimizer: torch.optim.Optimizer, batch: Batch, args:
         policy = agent.actor(part.observations)
         log_ratio = policy.log_prob(part.actions) - part.log_probs
         log_ratios.append(log_ratio.detach())
-        policy_loss = clipped_policy_loss(log_ratio.exp(), part.advantages, args.clip_coef)
+        policy_loss = clipped_policy_loss(log_ratio.exp(), part.advantages, args.clip_coef)  # PPO's equation 7
         values = agent.critic(part.observations).squeeze(-1)
         value_loss = critic_loss(values, part.values, part.returns, args.clip_coef if args.clip_vloss else None)
         entropy = policy.entropy()  # the mean over the minibatch
-        loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy
+        loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy  # and its equation 9, negated
         loss += args.bound_coef * bound_loss(agent.actor, policy)  # addition
         if args.target_kl and approx_kl(log_ratio) > args.target_kl:
             break
@@ -408,7 +409,7 @@ def update(agent: "Agent", optimizer: torch.optim.Optimizer, batch: Batch, args:
         optimizer.step()
     return ratio_metrics(torch.cat(list(log_ratios)), args.clip_coef) | {
         "losses/kl": approx_kl(agent.actor(part.observations).log_prob(part.actions) - part.log_probs),
-        "losses/policy_loss": policy_loss.item(),
+        "losses/policy_loss": policy_loss.item(),  # these are the last minibatch's
         "losses/value_loss": value_loss.item(),
         "losses/entropy": entropy.item(),
         "losses/explained_variance": explained_variance(batch.values, batch.returns),
@@ -431,7 +432,7 @@ class Window:
         self.acted: deque[Tensor] = deque(maxlen=args.window)  # each one's log-probabilities, as it was played
 
     @torch.no_grad()
-    def make_batch(self, agent: "Agent", newest: Rollout) -> Batch:
+    def batch(self, agent: "Agent", newest: Rollout) -> Batch:
         self.rollouts.append(newest)
         rollout = self.joined()
         log_probs = agent.actor(agent.normalize(rollout.observations[:-1])).log_prob(rollout.actions)  # (T, N)
@@ -441,7 +442,7 @@ class Window:
         next_traces = traces.roll(-1, 0).cpu().numpy()  # row t looks ahead through the action of row t + 1
 
         batch = make_batch(agent, rollout, self.args.gae_lambda * next_traces, self.args)
-        returns = batch.values + traces[rollout.real] * (batch.returns - batch.values)
+        returns = batch.values + traces[rollout.real] * (batch.returns - batch.values)  # V-trace's targets
         return batch._replace(advantages=weights[rollout.real] * batch.advantages, returns=returns)
 
     def joined(self) -> Rollout:
@@ -463,8 +464,9 @@ def steer_rate(optimizer: torch.optim.Optimizer, kl: float, pace: float, args: A
     if args.steer_kl:
         actor, critic = optimizer.param_groups
         wanted = args.steer_kl * pace if args.anneal_lr else args.steer_kl
-        gain = actor.get("gain", 1.0) * (1.1 if kl < min(wanted, args.target_kl or math.inf) else 1 / 1.1)
-        actor["gain"] = min(max(gain, 1 / 16), 3)
+        factor = 1.1 if kl < min(wanted, args.target_kl or math.inf) else 1 / 1.1
+        gain = factor * actor.get("gain", 1.0)
+        actor["gain"] = min(max(gain, 1 / 16), 3)  # in the optimiser, so that it is saved
         actor["lr"] = actor["gain"] * critic["lr"]
 
 
@@ -476,7 +478,7 @@ class HeldNoise:
 
     def __init__(self, actor: nn.Module, args: Args) -> None:
         self.log_std, self.args = getattr(actor, "log_std", None), args
-        self.last_level = -math.inf
+        self.last_level = -math.inf  # so the first call lifts nothing
 
     def hold(self, global_step: int) -> None:
         if self.args.hold_noise and isinstance(self.log_std, Tensor):
@@ -492,11 +494,11 @@ class HeldNoise:
 def bound_loss(actor: Any, policy: Any) -> Tensor | float:
     """Keeps a policy from a mistake that no advantage would undo, because no sample would try anything else."""
     if isinstance(policy, Gaussian):  # far past a bound, every sample is clipped to the same action
-        bounded = (actor.high - actor.low).flatten() < 1e18
+        bounded = (actor.high - actor.low).flatten() < 1e18  # as `GaussianActor` has it
         excess = (policy.mean.abs() - 1).relu()
         return (bounded * excess.square()).sum(-1).mean()
-    if isinstance(policy, Categorical):  # an option with far less than an even share is hardly ever drawn
-        allowed = policy.log_probs > NEVER / 2
+    if isinstance(policy, Categorical):  # an option with under e^-4 of an even share is hardly ever drawn
+        allowed = policy.log_probs > NEVER / 2  # not masked
         excess = (-policy.log_probs - math.log(policy.log_probs.shape[-1]) - 4).relu()
         return (allowed * excess).square().mean()
     return 0.0
@@ -516,6 +518,7 @@ class Soap(torch.optim.Adam):
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
+        """Turn the gradient, let Adam take its step in the weight's place, and turn that step back."""
         decays = any(group["weight_decay"] for group in self.param_groups)
         before = {}
         for weight in self.sides:
@@ -573,7 +576,7 @@ class Agent(nn.Module):
         else:
             self.actor = CategoricalActor(obs_dim, env.action_space, args.hidden_dim, args.init_gain, args.action_mask)
         self.critic = mlp(obs_dim, args.hidden_dim, 1, 1.0, args.init_gain, layer_norm=args.critic_norm)
-        self.return_moments, self.advantage_moments = RunningMoments(), RunningMoments()
+        self.return_moments, self.advantage_moments = RunningMoments(), RunningMoments(memory=40_000)
         self.observation_moments = RunningMoments(obs_dim)
 
     @property
@@ -735,15 +738,16 @@ class CategoricalActor(nn.Module):
 class RunningMoments(nn.Module):
     """Mean and standard deviation of everything seen so far, held in buffers so that they are saved with the agent."""
 
-    def __init__(self, *shape: int) -> None:
+    def __init__(self, *shape: int, memory: int = 2**62) -> None:
         super().__init__()
+        self.memory = memory  # the past counts for at most this many values
         self.count: Tensor = nn.Buffer(torch.tensor(0))
         self.mean: Tensor = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
         self.std: Tensor = nn.Buffer(torch.ones(shape, dtype=torch.float64))
 
     def update(self, values: np.ndarray) -> None:
         """Pooled variance = the weighted mean of the two variances + the variance between the two means."""
-        self.count += len(values)
+        self.count = self.count.clamp(max=self.memory) + len(values)
         share = len(values) / int(self.count)
         shift, variance = self.mean.new_tensor(values.mean(0)) - self.mean, self.mean.new_tensor(values.var(0))
         self.mean += share * shift
@@ -1412,9 +1416,10 @@ def upgraded(saved: dict[str, Any]) -> dict[str, Any]:
         implied = {"check_env": False, "fallback_limit": 1000, "max_memory_gb": 1024.0, "init_gain": math.sqrt(2)}
         settings = implied | {"critic_norm": False} | settings
         settings["vectorization"] = settings["vectorization"].replace("auto", "sync")
-    if "window" not in settings:
+    is_earlier = saved.get("format_version", 0) < 4  # a copy may have deleted a setting
+    if is_earlier and "window" not in settings:
         settings |= {"window": 1, "soap_dim": 0, "steer_kl": 0.0, "hold_noise": False, "bound_coef": 0.0}
-    if saved["script"] == SCRIPT and "agent" in saved:
+    if is_earlier and saved["script"] == SCRIPT and "agent" in saved:
         saved["agent"] = RunningMoments().state_dict(prefix="advantage_moments.") | saved["agent"]
         if "window" not in saved["settings"]:  # the actor's weights and then the critic's were in one group
             (group,) = saved["optimizer"]["param_groups"]

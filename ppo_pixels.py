@@ -352,7 +352,7 @@ def gradient_ratio(actor_loss: Tensor, value_loss: Tensor, features: Tensor) -> 
 
 
 def approx_kl(log_ratio: Tensor) -> float:
-    """mean(ratio - 1 - log ratio): an estimate of KL(old || new) that is never below 0."""
+    """mean(ratio - 1 - log ratio): an estimate of KL(old || new), as a plain number with no gradient."""
     return (log_ratio.expm1() - log_ratio).mean().item()
 
 

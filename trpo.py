@@ -87,9 +87,9 @@ class Args:
     """Adam's step size, for the critic"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0 over the run"""
-    gamma: float = 0.995
+    gamma: float = 0.993
     """discount per step; nearer 1 looks further ahead"""
-    gae_lambda: float = 0.92
+    gae_lambda: float = 0.9
     """0 trusts the critic (less noise), 1 trusts the rewards that followed (less bias)"""
     num_envs: int = 16
     """envs played side by side"""
