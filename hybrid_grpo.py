@@ -45,7 +45,7 @@ from dataclasses import dataclass, fields, replace
 from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
-from types import BuiltinMethodType, FunctionType
+from types import BuiltinMethodType, CellType, FunctionType
 from typing import Annotated, Any, Literal, NamedTuple
 
 import filelock
@@ -297,7 +297,7 @@ class TryActions(gym.Wrapper):
     def step(self, actions: Any) -> tuple[Any, Any, bool, bool, dict]:
         checking = len(actions) > 1 and self.steps % self.check_every == 0
         self.steps += 1
-        tried = try_actions(self.env, actions if checking else actions[1:], self.spares)
+        tried = try_actions(self.env, actions if checking else actions[1:], self.spares, checking)
         observation, reward, terminated, truncated, info = self.env.step(actions[0])
         taken = pack_outcome(observation, reward, terminated)
         if checking and not np.array_equal(tried.pop(0), taken, equal_nan=True):
@@ -1021,6 +1021,8 @@ def swap_in_copies(env: gym.Env, memo: dict[int, Any], spares: dict[tuple, Any],
         elif kind is np.ndarray and value.dtype != object:
             state[name] = memo[id(value)] = value.copy()
         elif isinstance(value, gym.Env):
+            while type(value) in (gym.wrappers.PassiveEnvChecker, gym.wrappers.OrderEnforcing):
+                state[name] = value = vars(value)["env"]  # these two only check, and the real env has passed them
             swap_in_copies(value, memo, spares, restore)
         elif kind in (np.random.Generator, mujoco.MjData):
             key = len(memo), name, id(getattr(value, "model", None))
@@ -1035,7 +1037,7 @@ def swap_in_copies(env: gym.Env, memo: dict[int, Any], spares: dict[tuple, Any],
             state[name] = copy.deepcopy(value, memo)
 
 
-def try_actions(env: gym.Env, actions: Any, spares: dict[tuple, Any]) -> list[np.ndarray]:
+def try_actions(env: gym.Env, actions: Any, spares: dict[tuple, Any], checking: bool) -> list[np.ndarray]:
     """Step the env on copies of its attributes, and then give it its own back, and the global generators their state.
 
     The env itself stays the same object, so a callback that is bound to it works on the copies too.
@@ -1045,7 +1047,8 @@ def try_actions(env: gym.Env, actions: Any, spares: dict[tuple, Any]) -> list[np
         memo: dict[int, Any] = {}
         with ExitStack() as restore:
             swap_in_copies(env, memo, spares, restore)
-            check_callbacks(memo)
+            if checking:
+                check_callbacks(memo)
             outcomes.append(pack_outcome(*env.step(action.copy())[:3]))
         random.setstate(generators[0])
         np.random.set_state(generators[1])
@@ -1056,8 +1059,9 @@ def check_callbacks(memo: dict[int, Any]) -> None:
     """A function is never copied, so one that holds a copied part of the env would reach the real part."""
     for function in gc.get_referents(*memo.get(id(memo), ())):  # deepcopy lists there what it has copied
         if isinstance(function, FunctionType | BuiltinMethodType):
-            cells = getattr(function, "__closure__", None) or ()
-            for held in gc.get_referents(function, *cells):
+            parts = gc.get_referents(function)  # its object, or the tuples that hold its closure and its defaults
+            parts += gc.get_referents(*(part for part in parts if isinstance(part, tuple)))
+            for held in parts + gc.get_referents(*(part for part in parts if isinstance(part, CellType))):
                 if memo.get(id(held), held) is not held:
                     raise RunError(f"{function} holds a part of the env that a try would change: make it a method")
 

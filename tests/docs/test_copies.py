@@ -16,11 +16,14 @@ import ppo_pixels
 # A name that several scripts define must be identical in all of them, except that each group here has its own form.
 APART = {
     "SCRIPT Args train upgraded check_args": [(grpo,), (ppo,), (trpo,), (hybrid,)],
-    "Rollout Batch make_batch collect_rollouts action_log_probs": [(grpo,), (ppo,), (trpo,), (hybrid,)],
+    "Rollout Batch make_batch collect_rollouts": [(grpo,), (ppo,), (trpo,), (hybrid,)],
     "Agent Agent.__init__ try_env": [(grpo,), (ppo, hybrid), (trpo,)],
-    "make_envs": [(grpo,), (ppo, trpo), (hybrid,)],
-    "mlp update clipped_policy_loss ratio_metrics saved_defaults": [(grpo,), (ppo, trpo, hybrid)],
-    "RunningMoments": [(grpo, ppo), (trpo, hybrid)],
+    "make_envs make_copy": [(grpo,), (ppo, trpo), (hybrid,)],
+    "mlp update clipped_policy_loss ratio_metrics": [(grpo,), (ppo, trpo, hybrid)],
+    "saved_defaults": [(grpo,), (ppo,), (trpo, hybrid)],
+    "Window Window.batch": [(ppo,), (hybrid,)],
+    "RunningMoments": [(grpo,), (ppo, hybrid), (trpo,)],
+    "RunningMoments.__init__ RunningMoments.update": [(grpo, trpo), (ppo, hybrid)],
     "longest_rollout": [(grpo, ppo, trpo), (hybrid,)],
 }
 GROUPS = {name: groups for names, groups in APART.items() for name in names.split()}
@@ -29,7 +32,7 @@ OWN = {
     ppo_pixels: """SCRIPT Args train Rollout collect_rollouts Batch make_batch minibatches update Agent
         Agent.__init__ Agent.device Agent.forward Agent.act GaussianActor GaussianActor.__init__ GaussianActor.forward
         CategoricalActor CategoricalActor.__init__ CategoricalActor.forward RunningMoments RunningMoments.__init__
-        make_env open_env make_envs seeded play save_video upgraded load_weights
+        RunningMoments.update make_env open_env make_envs make_copy seeded play save_video upgraded answers
         make_agent load_agent check_env try_env check_args saved_defaults""",
     grpo_language: """SCRIPT Args train play update make_env evaluate score show CHECKPOINT_SECONDS Run Run.__init__
         Run.__enter__ Run.restore Run.save Run.is_over Run.record Run.finish Run.draw_curve upgraded load_args
@@ -84,13 +87,15 @@ def test_every_script_has_all_of_the_shared_sections(script):
     source = Path(ppo.__file__).read_text()
     shared = {name for name, text in DEFINED[ppo].items() if text in source[source.index("= Networks =") :]}
     batched = ("NativeEnvs", "EnvPool", "random_play", "check_unchanged") * (script is hybrid)  # it cannot copy these
-    soap = ("Soap", "turned", "in_two_groups") * (script in (grpo, trpo))
     assert len(shared) > 100
-    assert {name for name in shared if not name.startswith(batched + soap)} <= DEFINED[script].keys()
+    assert {name for name in shared if not name.startswith(batched)} <= DEFINED[script].keys()
 
 
 def test_the_algorithm_comes_first(script):
-    order = "Settings Training Experience Advantages Update Networks Environment Evaluation The Saved Checks"
+    additions = "Additions" * (script in (ppo, hybrid))
+    order = (
+        f"Settings Training Experience Advantages Update {additions} Networks Environment Evaluation The Saved Checks"
+    )
     assert re.findall(r"^# =+ (\w+)", Path(script.__file__).read_text(), re.MULTILINE) == order.split()
 
 

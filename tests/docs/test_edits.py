@@ -91,7 +91,7 @@ def test_a_softmax_temperature(script):
     settings = brief(script, **toy(script, actions="discrete"))
     assert train(copy, **settings)["eval_return_mean"] == 4
     actor, inputs = copy.load_agent("run").actor, torch.randn(5, 2)
-    assert_close(actor(inputs).log_probs, (actor.network(inputs) / 2).log_softmax(-1))
+    assert_close(actor(inputs).log_probs[:, 0], (actor.network(inputs) / 2).log_softmax(-1))
     train(script, **settings, run_dir="plain")
     assert not same_agent("run", "plain")
 
@@ -219,14 +219,35 @@ def test_settings_with_a_factory_a_tuple_or_a_path_come_back_as_they_were(script
     assert copy.load_agent("run").observation_moments.count > 0
 
 
-def test_a_new_field_of_the_batch_is_refreshed_with_the_advantages():
+def test_a_new_field_of_the_batch_passes_through_the_window():
     field, built = "    returns: Tensor  # (B,), the critic's targets\n", "tensor(values), tensor(returns)"
-    copy = edited(ppo, (field, field + "    second: Tensor\n"), (built, built + ", tensor(2 * returns)"))
+    copy = edited(ppo, (field, field + "    second: Tensor\n"), (built, built + ", tensor(2 * values)"))
     minibatches, seen = copy.minibatches, []
     copy.minibatches = lambda batch, count: seen.append(batch) or minibatches(batch, count)
-    train(copy, total_timesteps=1, update_epochs=2, recompute_adv=True)
-    assert not torch.equal(seen[0].second, seen[-1].second)
-    assert_close(seen[-1].second, 2 * seen[-1].returns)
+    train(copy)
+    assert_close(seen[-1].second, 2 * seen[-1].values)
+
+
+@pytest.mark.parametrize("script", [ppo, hybrid], ids=name_of)
+def test_each_addition_is_deleted_with_one_line_and_what_is_left_is_the_flags_update(script):
+    lines = [line for line in Path(script.__file__).read_text().splitlines(keepends=True) if "  # addition" in line]
+    plain = {
+        "Soap(": "        optimizer = torch.optim.Adam(groups, args.learning_rate, eps=1e-5, fused=True)\n",
+        "window.batch(": f"{INDENT}batch = make_batch(agent, rollout, args.gae_lambda, args)\n",
+    }
+    copy = edited(script, *((line, "".join(new for old, new in plain.items() if old in line)) for line in lines))
+    train(copy)
+    train(script, window=1, steer_kl=0, hold_noise=False, bound_coef=0, soap_dim=0, run_dir="flags")
+    assert_close(checkpoint()["agent"], checkpoint("flags")["agent"], atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("mode", ["native", "envpool"])
+@pytest.mark.parametrize(
+    "change", ["flat, -1.0, bool(terminated)", "2 * flat, reward, terminated", "flat, reward, False"]
+)
+def test_a_batched_env_is_refused_after_an_edit_inside_flat_env(mode, change, cli):
+    copy = edited(ppo, ("flat, np.asarray(reward).item(), bool(terminated)", change))
+    refused(cli, copy, CARTPOLE | {"vectorization": mode}, "would skip", "`FlatEnv`")
 
 
 def test_a_curriculum(monkeypatch):

@@ -50,6 +50,7 @@ def test_refusals(script, cli):
         return error
 
     assert "EnvPool has no toy_envs" in refusal(vectorization="envpool")
+    assert "needs a time limit" in refusal(**pooled(script, env_kwargs='{"max_episode_steps": -1}'))
     assert "more than max_episode_steps" in refusal(**pooled(script, env_kwargs='{"render_mode": null}'))
 
 

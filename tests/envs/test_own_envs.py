@@ -113,8 +113,8 @@ def test_the_largest_float_as_a_bound_means_no_bound(script, dtype):
 
 @pytest.mark.parametrize("script", [ppo, trpo], ids=name_of)
 @pytest.mark.parametrize("vectorization", ["sync", "async"])
-def test_staggering_gives_an_env_no_options(script, vectorization):
-    summary = train(script, **misleading("Told"), **brief(script), stagger=True, vectorization=vectorization)
+def test_an_env_is_given_no_options(script, vectorization):
+    summary = train(script, **misleading("Told"), **brief(script), vectorization=vectorization)
     assert summary["eval_return_mean"] == 5
 
 
@@ -233,8 +233,7 @@ def test_drawn_spaces_train_and_act(script, seed, monkeypatch):
 def test_a_value_that_is_not_finite_is_named_with_its_step(script, fault, cli, monkeypatch):
     monkeypatch.setattr(script, "CHECKPOINT_SECONDS", 0)
     settings = tiny(script, **toy(script, CONSTANT, fault=fault, after=120), total_timesteps=5000)
-    in_step = ["--no-stagger"] if hasattr(script.Args, "stagger") else []  # so that all envs have taken 121 steps
-    status, _, error = cli(script, *flags(settings), *in_step)
+    status, _, error = cli(script, *flags(settings))
     assert (status, error) == (1, f"Error: NaN or infinite {fault} at step {121 * settings['num_envs']}\n")
     assert checkpoint()["global_step"] == rows()[-1]["global_step"]
     assert all(tensor.isfinite().all() for tensor in checkpoint()["agent"].values())

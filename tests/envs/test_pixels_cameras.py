@@ -161,3 +161,25 @@ def test_worker_processes_give_the_same_rollout():
     sync, workers = (first_rollout(small("Robot", {"num_envs": 2, "vectorization": x}))[2] for x in ("sync", "async"))
     assert_close(workers.stacks, sync.stacks)
     assert workers.episodes == sync.episodes
+
+
+@pytest.mark.parametrize(
+    ("parts", "expected"),
+    [
+        ({"camera": (32, 32, 3), "table": (6, 6)}, ["camera"]),
+        ({"camera": (32, 32, 3), "table": (64, 10)}, ["camera"]),
+        ({"camera": (64, 64, 3), "depth": (24, 24)}, ["camera", "depth"]),
+        ({"camera": (8, 8, 3), "pose": (4, 4)}, ["camera"]),
+        ({"camera": (7, 7, 3), "depth": (32, 32)}, ["camera", "depth"]),
+        ({"grid": (6, 6), "speed": (3,)}, ["grid"]),
+    ],
+)
+def test_a_small_matrix_beside_a_camera_is_a_table(parts, expected):
+    spaces = {(key,): Box(0, 255, shape, np.uint8 if key == "camera" else np.float32) for key, shape in parts.items()}
+    assert [key for (key,) in pixels.images(spaces, pixels.Args.min_image_side)] == expected
+
+
+@pytest.mark.slow
+def test_a_table_whose_columns_have_their_own_units_is_learned():
+    settings = small("", LEARNS | {"env_id": "trap_envs:TrapShelf-v0", "frame_stack": 1}, table=True)
+    assert train(settings)["eval_return_mean"] >= 9

@@ -1,18 +1,14 @@
-"""Noise that lasts, envs that are out of step, and what saved runs keep of them."""
+"""The noise that lasts, in GRPO and TRPO."""
 
-from itertools import islice
-
-import numpy as np
 import pytest
 import torch
-from helpers import checkpoint, first_rollout, grpo, hybrid, name_of, ppo, train, trpo
-from numpy.testing import assert_allclose, assert_array_equal
+from helpers import first_rollout, grpo, name_of, ppo, trpo
+from numpy.testing import assert_allclose
 
 
-def draws(policy, steps, global_step=0, **settings):
+def draws(policy, steps, noise_steps=8):
     torch.manual_seed(0)
-    explorer = ppo.Explorer(ppo.Args(total_timesteps=100, **{"noise_steps": 8} | settings))
-    return torch.stack([explorer.sample(policy, global_step) for _ in range(steps)])
+    return torch.stack([trpo.explore(policy, t, 77, noise_steps) for t in range(steps)])
 
 
 def standard_normal(envs):
@@ -25,12 +21,11 @@ def test_every_fourth_env_keeps_its_noise_for_noise_steps():
     assert changed[:, 3].tolist() == changed[:, 7].tolist() == [0, 0, 1] * 3
 
 
-@pytest.mark.parametrize("settings", [{"global_step": 25}, {"noise_steps": 1}])
-def test_late_in_a_run_or_switched_off_it_is_plain_sampling(settings):
+def test_switched_off_it_is_plain_sampling():
     policy = standard_normal(8)
     torch.manual_seed(0)
     expected = torch.stack([policy.sample() for _ in range(5)])
-    assert torch.equal(draws(policy, 5, **settings), expected)
+    assert torch.equal(draws(policy, 5, noise_steps=1), expected)
 
 
 def test_each_action_still_has_the_policys_distribution():
@@ -42,49 +37,33 @@ def test_each_action_still_has_the_policys_distribution():
 
 
 def test_the_noise_lasts_and_not_the_action():
-    torch.manual_seed(0)
-    explorer = ppo.Explorer(ppo.Args(noise_steps=8))
-    first, second = (explorer.sample(ppo.Gaussian(torch.full((4, 1), mean), torch.zeros(1)), 0) for mean in (0.0, 5.0))
+    first, second = (trpo.explore(ppo.Gaussian(torch.full((4, 1), t * 5.0), torch.zeros(1)), t, 0, 8) for t in (0, 1))
     assert (second - first)[3].item() == pytest.approx(5)
 
 
-@pytest.mark.parametrize("script", [grpo, ppo, trpo], ids=name_of)
+@pytest.mark.parametrize("script", [grpo, trpo], ids=name_of)
 @pytest.mark.parametrize("noise_steps", [1, 4, 8])
 def test_rollouts_have_the_noise_that_the_flag_asks_for(script, noise_steps):
-    args = script.Args(env_id="Pendulum-v1", env_kwargs='{"max_episode_steps": 16}', noise_steps=noise_steps)
+    args = script.Args(
+        env_id="Pendulum-v1", env_kwargs='{"max_episode_steps": 16}', noise_steps=noise_steps, num_envs=16
+    )
     agent = script.make_agent(args)
     torch.nn.init.zeros_(agent.actor.network[-1].weight)
     actions = first_rollout(script, agent, args).actions[:16]
     assert [len(actions[:, n].unique()) for n in range(16)] == [16, 16, 16, 16 // noise_steps] * 4
 
 
-@pytest.mark.parametrize("vectorization", ["sync", "async", "envpool"])
-@pytest.mark.parametrize("stagger", [True, False])
-def test_staggered_envs_reach_their_limit_at_different_times(vectorization, stagger):
-    if vectorization == "envpool":
-        pytest.importorskip("envpool")
-    shape = {"num_envs": 3, "num_steps": 2, "window": 2, "vectorization": vectorization, "stagger": stagger}
-    args = ppo.Args(env_id="MountainCarContinuous-v0", env_kwargs='{"max_episode_steps": 10}', **shape)
-    envs = ppo.make_envs(args)
-    rollouts = list(islice(ppo.collect_rollouts(envs, ppo.make_agent(args), args, 0), 10))
-    envs.close()
-    truncated = np.concatenate([rollout.truncated for rollout in rollouts])
-    starts = [0, 4, 8] if stagger else [0, 0, 0]
-    assert_array_equal(truncated.argmax(0), np.add(starts, 9))
-    speeds = np.concatenate([rollout.observations[:-1, :, 1] for rollout in rollouts])
-    assert not speeds[starts, range(3)].any()  # an episode starts at rest
-
-    # The part of an episode that a restart drops is not added to the next one.
-    rewards = np.concatenate([rollout.rewards for rollout in rollouts])
-    expected = [(rewards[start : start + 10, n].sum(), 10) for n, start in enumerate(starts)]
-    episodes = [(each["episodic_return"], each["episodic_length"]) for r in rollouts for each in r.episodes]
-    assert_allclose(episodes[:3], expected)
-
-
-@pytest.mark.parametrize(("freeze_norm", "count"), [(True, 64), (False, 128)])
-def test_hybrids_statistics_stop_halfway(freeze_norm, count):
-    train(hybrid, env_id="Pendulum-v1", env_kwargs="{}", freeze_norm=freeze_norm, total_timesteps=128)
-    assert checkpoint()["agent"]["observation_moments.count"] == count
+def test_it_ends_in_grpo_once_an_episode_has_stood_out_and_in_trpo_after_25000_steps():
+    for script in grpo, trpo:
+        args = script.Args(env_id="Pendulum-v1", env_kwargs='{"max_episode_steps": 16}', total_timesteps=1e6)
+        agent, envs = script.make_agent(args), script.make_envs(args)
+        torch.nn.init.zeros_(agent.actor.network[-1].weight)
+        if script is grpo:
+            grpo.make_batch(agent, agent, grpo.collect_rollout(envs, agent, args, 0), args)
+            rollout = grpo.collect_rollout(envs, agent, args, 0)
+        else:
+            rollout = next(trpo.collect_rollouts(envs, agent, args, 25_000))
+        assert len(rollout.actions[:16, 3].unique()) == 16
 
 
 @pytest.mark.slow

@@ -2,8 +2,17 @@
 
 import numpy as np
 import pytest
+import torch
 from helpers import MATCH, grpo, toy
 from numpy.testing import assert_allclose, assert_array_equal
+
+
+def ranked(rewards, real, states=None, agent=None, **settings):
+    """The real steps' advantages under --advantage rank."""
+    args = grpo.Args(**toy(grpo), num_envs=real.shape[1], **settings)
+    agent, states = agent or grpo.make_agent(args), np.zeros((*real.shape, 2)) if states is None else states
+    rollout = grpo.Rollout(states, torch.zeros(*real.shape, 1, dtype=int), rewards, real, [], [])
+    return grpo.make_batch(agent, agent, rollout, args).advantages.numpy()
 
 
 def random_episodes(rng, episodes):
@@ -45,25 +54,82 @@ def test_advantages_by_hand():
     rewards = np.array([[1.0, 1.0], [0.0, 2.0]])
     real = rewards > 0
     assert_allclose(grpo.returns_to_go(rewards, 0.5), [[1, 2], [0, 2]])
-    for baseline, unscaled in (True, [-0.25, 0.5, 1]), (False, [0.5, 2, 2]):
-        assert_allclose(grpo.rank_advantages(rewards, real, 2, 0.5, baseline)[real], unscaled / np.std(unscaled))
+    assert_allclose(
+        ranked(rewards, real, n_groups=2, gamma=0.5, baseline=False), [0.5, 2, 2] / np.std([0.5, 2, 2]), 1e-6
+    )
     assert_allclose(grpo.zscore_advantages(rewards, real, np.array([0, 0])), [[-1, 1], [0, 1]])
 
 
 @pytest.mark.parametrize("baseline", [True, False])
 @pytest.mark.parametrize("seed", range(5))
 def test_rank_advantages_by_brute_force(seed, baseline):
-    rewards, real, lengths = random_episodes(np.random.default_rng(seed), 6)
+    rewards, real, lengths = random_episodes(rng := np.random.default_rng(seed), 6)
+    states = np.dstack([rewards, rng.normal(size=real.shape)])
     worst_first = sorted(range(6), key=lambda n: sum(rewards[:, n]))
+    to_go = np.array(
+        [[sum(0.9**k * r for k, r in enumerate(rewards[t:, n])) for n in range(6)] for t in range(len(real))]
+    )
+    gains = to_go
+    if baseline:
+        by_time, by_state = grpo.baselines(states, to_go, real)
+        trust = np.clip(np.linalg.lstsq(by_state[real, None], (to_go - by_time)[real])[0].item(), 0, 1)
+        means, fade = np.vstack([(by_time + trust * by_state) * real, np.zeros(6)]), 0.9 * (1 - 0.4 * trust)
+        gains = np.zeros_like(to_go)
+        for t, n in np.argwhere(real):
+            for k in range(t, lengths[n]):
+                gains[t, n] += fade ** (k - t) * (rewards[k, n] + 0.9 * means[k + 1, n] - means[k, n])
+    expected = [(worst_first.index(n) // 2 + 1) / 3 * gains[t, n] for t, n in np.argwhere(real)]
+    found = ranked(rewards, real, states, gamma=0.9, gae_lambda=0.6, baseline=baseline)
+    assert_allclose(found, expected / np.std(expected), atol=1e-5)
 
-    def to_go(t, n):
-        return sum(0.9 ** (later - t) * rewards[later, n] for later in range(t, lengths[n]))
 
-    expected = [
-        (worst_first.index(n) // 2 + 1) / 3 * (to_go(t, n) - baseline * sum(to_go(t, m) for m in range(6)) / 6)
-        for t, n in np.argwhere(real)
-    ]
-    assert_allclose(grpo.rank_advantages(rewards, real, 3, 0.9, baseline)[real], expected / np.std(expected))
+@pytest.mark.parametrize("seed", range(5))
+def test_the_baseline_against_a_brute_force_search(seed):
+    to_go, real, _ = random_episodes(rng := np.random.default_rng(seed), 9)
+    states, steps = rng.normal([5, 0], [100, 0.01], (*real.shape, 2)), np.argwhere(real)
+    points = np.column_stack([states[real], steps[:, 0]])
+    points = (points - points.mean(0)) / points.std(0) * [1, 1, 0.3]
+
+    def others_mean(t, n):
+        return np.mean([to_go[t, m] for m in range(9) if m != n and real[t, m]] or 0)
+
+    by_time, by_state = grpo.baselines(np.dstack([states, np.full(real.shape, 0.1)]), to_go, real)  # and a constant
+    for point, (t, n) in zip(points, steps, strict=True):
+        others = [(np.square(point - other).sum(), k, m) for other, (k, m) in zip(points, steps, strict=True) if m != n]
+        nearest = sorted(others)[:16]
+        surplus = [to_go[k, m] - others_mean(k, n) for _, k, m in nearest]
+        assert by_time[t, n] == pytest.approx(others_mean(t, n))
+        assert by_state[t, n] == pytest.approx(
+            np.average(surplus, weights=[1 / (d + 0.01) for d, *_ in nearest]), abs=1e-3
+        )
+
+
+@pytest.mark.parametrize("length", [5, 400], ids=["all steps", "a sample of them"])
+def test_a_steps_own_episode_never_enters_its_baseline(length):
+    rng, real = np.random.default_rng(0), np.ones((length, 4), bool)
+    states, to_go, found = rng.normal(size=(length, 4, 2)), rng.normal(size=(length, 4)), []
+    for change in 0, 1000 * rng.normal(size=length):
+        to_go[:, 2] += change
+        torch.manual_seed(0)
+        found.append(np.array(grpo.baselines(states, to_go, real)))
+    assert_allclose(found[0][..., 2], found[1][..., 2], atol=1e-9)
+    assert not np.allclose(found[0][..., 1], found[1][..., 1])
+
+
+def test_states_that_are_noise_leave_the_comparison_at_the_same_step():
+    rng, real = np.random.default_rng(0), np.ones((100, 8), bool)
+    rewards = rng.normal(size=real.shape)
+    to_go = grpo.returns_to_go(rewards, 0.9)
+    same_step = to_go - (to_go.sum(1, keepdims=True) - to_go) / 7
+    found = grpo.gains(rng.normal(size=(100, 8, 30)), rewards, real, 0.9, 0.5)
+    assert np.corrcoef(found.ravel(), same_step.ravel())[0, 1] > 0.99
+
+
+def test_a_quiet_batch_is_not_magnified_after_a_loud_one():
+    rewards, real, _ = random_episodes(np.random.default_rng(0), 6)
+    agent = grpo.make_agent(grpo.Args(**toy(grpo)))
+    loud, quiet = (ranked(size * rewards, real, agent=agent) for size in (1000, 1))
+    assert (loud.std(), quiet.std()) == pytest.approx((1, 0.001 * 2**0.5), rel=0.1)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -78,7 +144,7 @@ def test_zscore_advantages_against_scipy(seed):
 def test_tied_returns_give_zero_advantages():
     rewards, real = np.array([[0.1, 0.0, 0.1], [0.0, 0.1, 0.0]]), np.ones((2, 3), bool)
     for baseline in True, False:
-        assert_array_equal(grpo.rank_advantages(rewards, real, 3, 0.9, baseline), 0)
+        assert_array_equal(ranked(rewards, real, baseline=baseline), 0)
     assert_array_equal(grpo.zscore_advantages(rewards, real, np.zeros(3, int)), 0)
 
 
@@ -95,7 +161,7 @@ def test_zscore_groups_share_a_start_and_nothing_else(vectorization):
     rollouts = collect(advantage="zscore", num_envs=7, n_groups=3, vectorization=vectorization)
     starts = [tuple(start) for rollout in rollouts for start in rollout.observations[0]]
     assert [starts.index(start) for start in starts] == [0, 0, 0, 3, 3, 5, 5, 7, 7, 7, 10, 10, 12, 12]
-    assert len({tuple(actions) for actions in rollouts[0].actions[:8].T.tolist()}) > 3
+    assert len({tuple(actions) for actions in rollouts[0].actions[:8, :, 0].T.tolist()}) > 3
 
 
 @pytest.mark.parametrize("vectorization", ["native", "sync", "envpool"])

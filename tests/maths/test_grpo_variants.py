@@ -18,7 +18,7 @@ LENGTHS = np.array([2, 5, 4, 5, 1, 3, 3, 6])  # two groups of four
 def problem(**settings):
     args = grpo.Args(**tiny(grpo, num_envs=8, n_groups=2, update_epochs=1, num_minibatches=1, **settings))
     rng, real = np.random.default_rng(0), np.arange(6)[:, None] < LENGTHS
-    actions = torch.tensor(rng.integers(0, 2, (6, 8)))
+    actions = torch.tensor(rng.integers(0, 2, (6, 8, 1)))
     return (
         args,
         grpo.make_agent(args),
@@ -75,7 +75,7 @@ def gradient_of(loss, agent):
 
 def log_probs(agent, rollout):
     logits = agent.actor.network(agent.normalize(rollout.observations))
-    return torch.distributions.Categorical(logits=logits).log_prob(rollout.actions)  # (T, N)
+    return torch.distributions.Categorical(logits=logits).log_prob(rollout.actions[..., 0])  # (T, N)
 
 
 def test_episode_mean_averages_within_each_episode_first():

@@ -15,11 +15,13 @@ from helpers import (
     misleading,
     needs_box2d,
     ppo,
+    refused,
     rows,
     same_agent,
     tiny,
     toy,
     train,
+    trap,
 )
 from numpy.testing import assert_allclose, assert_array_equal
 from torch.testing import assert_close
@@ -95,6 +97,18 @@ def test_a_rare_draw_from_a_global_generator_leaves_the_real_stream_alone():
     assert rewards[0] == rewards[1]
 
 
+def test_a_callback_that_is_bound_to_the_env_leaves_the_real_one_alone():
+    """At cell 11, every tried action would collect the reward before the taken one."""
+    envs = hybrid.make_envs(hybrid.Args(**trap("Doorbell"), num_envs=1))
+    envs.reset(seed=0)
+    *_, (_, reward, terminated, _, info) = (envs.step(np.ones((1, 4), int)) for _ in range(12))
+    assert (reward.item(), terminated.item(), info["outcomes"][0, :, -2].tolist()) == (1, True, [1, 1, 1, 1])
+
+
+def test_a_callback_that_would_reach_a_part_of_the_real_env_is_refused(cli):
+    refused(cli, hybrid, trap("Doorbell", nested=True), "Purse.__init__.<locals>.<lambda>", "make it a method")
+
+
 def test_state_that_escapes_only_later_stops_the_run():
     with pytest.raises(hybrid.RunError, match="different step"):
         train(hybrid, env_id="toy_envs:Nested-v0", env_kwargs='{"hidden_after": 150}', total_timesteps=1000)
@@ -104,8 +118,8 @@ def test_one_sample_without_scaling_is_ppo():
     names = "learning_rate", "gae_lambda", "gamma", "update_epochs", "num_minibatches", "hidden_dim", "norm_adv"
     settings = {name: getattr(ppo.Args, name) for name in names} | {"env_id": "Hopper-v5", "env_kwargs": "{}"}
     settings["soap_dim"] = 0  # an eigenbasis magnifies the last digit's rounding
-    train(ppo, **settings, stagger=False, run_dir="ppo")
-    train(hybrid, **settings, num_samples=1, reward_scaling="none", freeze_norm=False)
+    train(ppo, **settings, run_dir="ppo")
+    train(hybrid, **settings, num_samples=1, reward_scaling="none")
     assert_close(checkpoint()["agent"], checkpoint("ppo")["agent"], atol=1e-5, rtol=1e-4)
     for ours, theirs in zip(rows(), rows("ppo"), strict=True):
         assert ours["losses/policy_loss"] == pytest.approx(theirs["losses/policy_loss"], abs=1e-4)
@@ -168,6 +182,7 @@ def test_a_batch_that_misses_the_rare_prize_is_not_magnified():
     args = hybrid.Args(**misleading("Raffle", chance=0), gamma=0)
     agent = hybrid.make_agent(args)
     agent.return_moments.update(np.tile([-100.0, 100.0], 10**5))  # as if earlier batches had seen prizes
+    agent.advantage_moments.update(np.tile([-1.0, 1.0], 10**5))
     assert batch_of(hybrid, agent, first_rollout(hybrid, agent, args), args).advantages.abs().max() < 0.011
 
 
@@ -196,7 +211,7 @@ def test_steps_are_real_and_simulator_steps_count_the_tried_ones(monkeypatch):
 
     calls, step = [], toy_envs.Match.step
     monkeypatch.setattr(toy_envs.Match, "step", lambda env, action: calls.append(1) or step(env, action))
-    monkeypatch.setattr(hybrid, "check_copying", lambda args: False)
+    monkeypatch.setattr(hybrid, "check_copying", lambda args: None)
     train(hybrid, num_samples=5, num_steps=10, total_timesteps=48)
     assert [(row["global_step"], row["charts/simulator_steps"]) for row in rows()] == [(16, 80), (32, 160), (48, 240)]
     assert len(calls) == 240 + 2 + 2 * 4  # a spot check per env, and two evaluation episodes

@@ -25,10 +25,11 @@ def test_gaussian_against_torch():
 def test_categorical_against_torch():
     torch.manual_seed(0)
     p, q = (distributions.Categorical(logits=torch.randn(9, 4)) for _ in range(2))
-    old, new, actions = trpo.Categorical(p.logits), trpo.Categorical(q.logits), torch.randint(4, (9,))
-    assert_close(old.log_prob(actions), p.log_prob(actions))
+    old, new = trpo.Categorical(p.logits[:, None]), trpo.Categorical(q.logits[:, None])
+    actions = torch.randint(4, (9,))
+    assert_close(old.log_prob(actions[:, None]), p.log_prob(actions))
     assert_close(old.entropy(), p.entropy().mean())
-    assert_close(old.mode(), p.mode)
+    assert_close(old.mode(), p.mode[:, None])
     assert_close(trpo.mean_kl(old, new), distributions.kl_divergence(p, q).mean())
 
 

@@ -2,7 +2,9 @@
 
 import copy
 import math
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from helpers import batch_of, checkpoint, first_rollout, grpo, hybrid, name_of, ppo, rows, tiny, toy, train, unsteered
@@ -40,10 +42,11 @@ def test_minibatches_use_each_row_once_and_keep_it_together(count, sizes):
     assert all(torch.equal(part.returns, part.observations + 50) for part in parts)
 
 
-def test_target_kl_ends_the_epochs():
-    for target_kl, steps in (None, 6), (1e-12, 2):
-        train(ppo, total_timesteps=1, update_epochs=3, num_minibatches=2, target_kl=target_kl, run_dir=str(steps))
-        assert checkpoint(str(steps))["optimizer"]["state"][0]["step"] == steps
+@pytest.mark.parametrize("script", [ppo, hybrid], ids=name_of)
+@pytest.mark.parametrize(("epochs", "target_kl", "steps"), [(3, None, 12), (3, 1e-12, 1), (1, 1e-12, 1), (1, 1.0, 4)])
+def test_target_kl_ends_an_update_at_the_first_step_past_it(script, epochs, target_kl, steps):
+    train(script, total_timesteps=1, update_epochs=epochs, target_kl=target_kl)
+    assert checkpoint()["optimizer"]["state"][0]["step"] == steps
 
 
 def test_learning_rate_falls_linearly(script):
@@ -54,13 +57,13 @@ def test_learning_rate_falls_linearly(script):
 
 def gradients(script, **settings):
     """Of one update's whole loss, found by giving `update` plain gradient descent with a rate of 1."""
-    one_step = {"update_epochs": 1, "num_minibatches": 1} | ({} if script is grpo else {"max_grad_norm": 1e9})
+    one_step = {"update_epochs": 1, "num_minibatches": 1}
     args = script.Args(**tiny(script, **toy(script, actions="lopsided")) | one_step | settings)
     torch.manual_seed(0)
     agent = script.make_agent(args)
     rollout, before = first_rollout(script, agent, args), copy.deepcopy(agent)
     batch = batch_of(script, agent, rollout, args)
-    script.update(agent, torch.optim.SGD(agent.parameters(), 1), batch if script is grpo else rollout, args)
+    script.update(agent, torch.optim.SGD(agent.parameters(), 1), batch, args)
     return {name: before.get_parameter(name) - value for name, value in agent.named_parameters()}, batch
 
 
@@ -77,25 +80,15 @@ def test_vf_coef_weighs_half_the_squared_error(script):
     assert_close(steps["critic.4.bias"][0], 0.7 * (batch.values - batch.returns).mean())
 
 
-@pytest.mark.parametrize("recompute", [False, True])
-def test_later_epochs_use_the_new_critic_and_the_old_policy(monkeypatch, recompute):
-    """With lambda = 0 and no scaling, an advantage is r + gamma * V(s') - V(s), by the critic of that moment."""
-    plain = {"gae_lambda": 0, "norm_adv": False, "norm_reward": False, "update_epochs": 3, "recompute_adv": recompute}
-    args = ppo.Args(**tiny(ppo, env_id="Pendulum-v1", env_kwargs="{}"), **plain)
-    agent, minibatches, seen, expected = ppo.make_agent(args), ppo.minibatches, [], []
-    rollout = next(ppo.collect_rollouts(ppo.make_envs(args), agent, args, 0))
-
-    def watch(batch, count):
-        values = agent.critic(agent.normalize(rollout.observations))[..., 0].detach()
-        expected.append((torch.tensor(rollout.rewards).float() + args.gamma * values[1:] - values[:-1]).flatten())
-        seen.append(batch)
-        return minibatches(batch, count)
-
-    monkeypatch.setattr(ppo, "minibatches", watch)
-    first, optimizer = batch_of(ppo, agent, rollout, args), torch.optim.Adam(agent.parameters(), 0.01)
-    ppo.update(agent, optimizer, rollout, args)
-    assert not torch.allclose(expected[0], expected[2], atol=1e-3)
-    for epoch, batch in enumerate(seen):
-        assert_close(batch.advantages, expected[epoch if recompute else 0])
-        assert torch.equal(batch.log_probs, first.log_probs)
-        assert torch.equal(batch.values, first.values)
+@pytest.mark.parametrize("script", [ppo, hybrid], ids=name_of)
+def test_advantages_are_divided_by_their_running_spread_and_not_by_the_batchs(script):
+    args = script.Args(
+        **tiny(script, env_id="Pendulum-v1", env_kwargs="{}", **{"num_samples": 1} if script is hybrid else {})
+    )
+    agent = script.make_agent(args)
+    rollout = first_rollout(script, agent, args)
+    raw = batch_of(script, agent, rollout, replace(args, norm_adv=False)).advantages
+    centred = (raw - raw.mean()).double()
+    agent.advantage_moments.update(np.tile([-30.0, 30.0], 50_000))  # of which 40,000 are remembered
+    spread = math.sqrt((40_000 * 30**2 + centred.square().sum()) / (40_000 + len(raw)))
+    assert_close(batch_of(script, agent, rollout, args).advantages, (centred / spread).float())

@@ -78,6 +78,28 @@ def test_a_long_side_is_left_and_a_zero_gradient_moves_nothing():
     assert [list(state["bases"]) for state in optimizer.state.values()] == [[0]]
 
 
+@pytest.mark.parametrize("decoupled", [False, True])
+def test_weight_decay_acts_as_it_does_in_adam(decoupled):
+    """Coupled decay is a term of the gradient. Decoupled decay shrinks the weight beside the step."""
+    start, gradients = zeros(3, 4).detach() + torch.randn(3, 4), torch.randn(9, 3, 4)
+    group = {"params": [start.clone().requires_grad_()], "weight_decay": 0.3, "decoupled_weight_decay": decoupled}
+    ours, plain = ppo.Soap([group], 0.05, 256), soap(start.clone().requires_grad_())
+    for optimizer in ours, plain:
+        optimizer.follow = lambda *_: None
+        (weight,) = optimizer.sides
+        weight.grad = torch.zeros(3, 4)
+        torch.optim.Adam.step(optimizer)  # which makes its state
+        weight.data.copy_(start)
+        for name in "exp_avg", "exp_avg_sq":
+            optimizer.state[weight][name].zero_()
+        optimizer.state[weight]["bases"] = {0: torch.linalg.qr(gradients[0, :, :3]).Q}
+    for gradient in gradients:
+        before = weight.detach().clone()
+        feed(plain, [gradient if decoupled else gradient + 0.3 * before])
+        weight.data -= decoupled * 0.05 * 0.3 * before
+    assert_close(feed(ours, gradients), weight.detach())
+
+
 def test_its_state_survives_a_resume():
     train(ppo)
     before = checkpoint()["optimizer"]["state"]

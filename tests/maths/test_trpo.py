@@ -33,7 +33,7 @@ def torch_policy(actor, vector, observations):
     parts = [part.view_as(p) for part, p in zip(vector.split([p.numel() for p in parameters]), parameters, strict=True)]
     policy = torch.func.functional_call(actor, dict(zip(names, parts, strict=True)), observations)
     if isinstance(policy, trpo.Categorical):
-        return distributions.Categorical(logits=policy.log_probs)
+        return distributions.Independent(distributions.Categorical(logits=policy.log_probs), 1)
     return distributions.Independent(distributions.Normal(policy.mean, policy.log_std.exp()), 1)
 
 
@@ -64,14 +64,18 @@ def test_fisher_product_against_an_explicit_hessian(actions):
 
 
 @both_kinds
-def test_step_is_the_natural_gradient_scaled_to_the_trust_region(actions):
+@pytest.mark.parametrize(("earlier", "share"), [([], 1), ([0.5], 1), ([7], 0.5)])
+def test_step_is_the_natural_gradient_scaled_to_the_trust_region(actions, earlier, share):
+    """After a gradient with 7 times its curvature, the usual one has 4 times, and this step half the full length."""
     args, actor, batch = setup_problem(actions, cg_iters=200, cg_stride=1, cg_damping=0.05)
     start = flat(actor).requires_grad_()
     objective = (torch_policy(actor, start, batch.observations).log_prob(batch.actions) * batch.advantages).mean()
     (gradient,) = torch.autograd.grad(objective, start)
     direction = torch.linalg.solve(explicit_fisher(actor, batch.observations) + 0.05 * torch.eye(len(start)), gradient)
-    metrics = trpo.update_actor(actor, batch, 0.01, args)
-    step = args.backtrack_coef ** metrics["losses/backtracks"] * (0.02 / (gradient @ direction)).sqrt() * direction
+    metrics = trpo.update_actor(actor, batch, 0.01, [x * (gradient @ direction).item() for x in earlier], args)
+    step = (
+        share * args.backtrack_coef ** metrics["losses/backtracks"] * (0.02 / (gradient @ direction)).sqrt() * direction
+    )
     assert_close(flat(actor) - start, step, atol=1e-5, rtol=1e-4)
     assert metrics["losses/step_accepted"] == 1
     assert metrics["losses/kl"] == pytest.approx(torch_kl(actor, start, flat(actor), batch.observations).item())
@@ -90,7 +94,7 @@ def test_a_bad_step_leaves_the_parameters_bit_identical(actions, fault, monkeypa
     else:
         factor = -1 if fault == "negative curvature" else 1e-4
         monkeypatch.setattr(trpo, "fisher_product", lambda *_: lambda vector: factor * vector)
-    metrics = trpo.update_actor(actor, batch, 0.01, args)
+    metrics = trpo.update_actor(actor, batch, 0.01, [], args)
     assert torch.equal(flat(actor), flat(before))
     assert (metrics["losses/step_accepted"], metrics["losses/kl"]) == (0, 0)
     assert metrics["losses/backtracks"] == (3 if fault in ("downhill", "too far") else 0)

@@ -2,14 +2,13 @@
 
 import copy
 import math
-from collections import deque
 from itertools import islice
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import batch_of, checkpoint, commands, hybrid, name_of, ppo, rows, tiny, toy, train
+from helpers import batch_of, checkpoint, hybrid, name_of, ppo, rows, tiny, toy, train
 from numpy.testing import assert_allclose, assert_array_equal
 from torch.distributions import Normal
 from torch.testing import assert_close
@@ -22,32 +21,36 @@ def collected(script, count, **settings):
     args = script.Args(**tiny(script, **PENDULUM) | settings)
     torch.manual_seed(0)
     agent = script.make_agent(args)
-    return args, agent, deque(islice(script.collect_rollouts(script.make_envs(args), agent, args, 0), count))
+    return args, agent, list(islice(script.collect_rollouts(script.make_envs(args), agent, args, 0), count))
 
 
-def test_the_headers_flags_give_the_papers_update(monkeypatch):
+def test_paper_gives_the_papers_settings_except_those_that_are_given():
+    table_3 = {"num_envs": 1, "num_steps": 2048, "update_epochs": 10, "num_minibatches": 2048 // 64, "clip_coef": 0.2}
+    table_3 |= {"learning_rate": 3e-4, "anneal_lr": False, "gamma": 0.99, "gae_lambda": 0.95, "ent_coef": 0}
+    assert vars(ppo.settled(ppo.parse_args(["--paper"]))).items() >= table_3.items()
+    for args in ppo.parse_args(["--gamma", "0.993", "--paper"]), ppo.Args(paper=True, gamma=0.993):  # the usual default
+        assert vars(ppo.settled(args)).items() >= (table_3 | {"gamma": 0.993}).items()
+
+
+def test_paper_gives_the_papers_update(monkeypatch):
     """Three iterations of `train`, repeated with loops, torch.distributions and torch's Adam."""
-    (words,) = commands(ppo.__doc__[ppo.__doc__.index("python ppo_continuous.py --window") :].split("\n\n")[0])
-    small = "--env-id Pendulum-v1 --num-envs 1 --num-minibatches 1 --no-norm-obs --no-norm-reward --total-timesteps 380"
-    args = ppo.parse_args([*words[2:], *small.split(), "--eval-episodes", "1", "--run-dir", "run"])
-    update, seen = ppo.update, []
-    monkeypatch.setattr(
-        ppo, "update", lambda *given: seen.append(copy.deepcopy((given[0], given[2]))) or update(*given)
-    )
+    small = "--env-id Pendulum-v1 --num-steps 128 --num-minibatches 1 --total-timesteps 380 --eval-episodes 1"
+    args = ppo.parse_args(f"--paper {small} --no-norm-obs --no-norm-reward --no-norm-adv --run-dir run".split())
+    make_batch, seen = ppo.make_batch, []
+    monkeypatch.setattr(ppo, "make_batch", lambda *given: seen.append(copy.deepcopy(given[:2])) or make_batch(*given))
     ppo.train(args)
 
-    agent, done = seen[0][0], 0
-    adam = torch.optim.Adam(agent.parameters(), eps=1e-5)
+    agent = seen[0][0]
+    adam = torch.optim.Adam(agent.parameters(), 3e-4, eps=1e-5)
     for _, rollout in seen:
-        adam.param_groups[0]["lr"] = 3e-4 * (1 - done / 380)
         states, real = torch.tensor(rollout.observations[:, 0]).float(), rollout.real[:, 0]
         values, advantages, ahead = agent.critic(states)[:, 0].detach(), torch.zeros(128), 0
         for t in reversed(range(128)):
-            ahead = 0 if rollout.truncated[t, 0] else args.gamma * args.gae_lambda * ahead
-            advantages[t] = ahead = ahead + rollout.rewards[t, 0] + args.gamma * values[t + 1] - values[t]
+            ahead = 0 if rollout.truncated[t, 0] else 0.99 * 0.95 * ahead
+            advantages[t] = ahead = ahead + rollout.rewards[t, 0] + 0.99 * values[t + 1] - values[t]
         states, actions, advantages = states[:-1][real], rollout.actions[real, 0], advantages[real]
         returns = values[:-1][real] + advantages
-        advantages, old = (advantages - advantages.mean()) / advantages.std(correction=0), None
+        old = None
         for _ in range(10):
             log_probs = Normal(agent.actor.network(states), agent.actor.log_std.exp()).log_prob(actions)[:, 0]
             old = log_probs.detach() if old is None else old
@@ -55,51 +58,43 @@ def test_the_headers_flags_give_the_papers_update(monkeypatch):
             gain = torch.min(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages).mean()
             adam.zero_grad()
             (0.25 * (agent.critic(states)[:, 0] - returns).square().mean() - gain).backward()
-            torch.nn.utils.clip_grad_norm_(agent.parameters(), 0.5)
             adam.step()
-        done += real.sum()
     assert len(seen) == 3
     for name, weight in agent.named_parameters():
         assert_close(checkpoint()["agent"][name], weight.detach(), atol=2e-5, rtol=0)
 
 
 def test_joined_rollouts_are_the_long_rollout():
-    short = ppo.joined(collected(ppo, 3, num_steps=4, stagger=False, log_info=())[2])
-    (long,) = collected(ppo, 1, num_steps=12, stagger=False)[2]
-    for name in "observations", "actions", "log_probs", "rewards", "terminated", "truncated", "real":
+    args, _, rollouts = collected(ppo, 3, num_steps=4)
+    window = ppo.Window(args)
+    window.rollouts.extend(rollouts)
+    short, (long,) = window.joined(), collected(ppo, 1, num_steps=12)[2]
+    for name in "observations", "actions", "rewards", "terminated", "truncated", "real":
         assert_allclose(vars(short)[name], vars(long)[name], atol=1e-6)
-    assert (len(short.infos), short.episodes) == (12, long.episodes)
-
-
-def test_nothing_is_learned_across_a_staggered_restart():
-    args, agent, rollouts = collected(ppo, 2, num_steps=3, window=1, norm_reward=False, norm_adv=False)
-    window = ppo.joined(rollouts)
-    assert_array_equal(np.argwhere(~window.real), [[2, 1]])
-    before = batch_of(ppo, agent, window, args).advantages
-    window.rewards[2:, 1] += 1
-    moved = batch_of(ppo, agent, window, args).advantages != before
-    assert_array_equal(np.argwhere(window.real)[moved], [[3, 1], [4, 1], [5, 1]])
+    assert (len(short.infos), list(short.episodes)) == (12, long.episodes)
 
 
 @both
 def test_an_older_policys_steps_are_weighted_and_the_critics_targets_are_vtrace(script):
     plain = {"norm_reward": False, "norm_adv": False, "gamma": 0.9, "gae_lambda": 0.8, "num_envs": 1, "num_steps": 7}
     one = {"num_samples": 1, "reward_scaling": "none"} if script is hybrid else {}
-    args, agent, (rollout,) = collected(script, 1, **plain, **one)
-    odds = np.array([1, 0.5, 3, 1.5, 0.2, 1, 0.7])
-    rollout.log_probs -= torch.tensor(np.log(odds)).view_as(rollout.log_probs)
+    args, agent, (rollout, newer) = collected(script, 2, **plain, **one)
+    window, odds = script.Window(args), np.array([1, 0.5, 3, 1.5, 0.2, 1, 0.7])
+    window.batch(agent, rollout)
+    window.acted[0] = window.acted[0] - torch.tensor(np.log(odds)).float().view_as(window.acted[0])
     values = agent.critic(agent.normalize(rollout.observations)).detach().flatten().numpy()
     deltas, capped = rollout.rewards[:, 0] + 0.9 * values[1:] - values[:-1], np.minimum(odds, 1)
     sums = [sum(0.72 ** (k - t) * capped[t + 1 : k + 1].prod() * deltas[k] for k in range(t, 7)) for t in range(7)]
-    batch = batch_of(script, agent, rollout, args)
-    assert_allclose(batch.advantages.flatten(), np.minimum(odds, 2) * sums, rtol=1e-4)
-    assert_allclose(batch.returns.flatten(), values[:-1] + capped * sums, rtol=1e-4)
+    batch = window.batch(agent, newer)
+    assert_allclose(batch.advantages.flatten()[:7], np.minimum(odds, 2) * sums, rtol=1e-4)
+    assert_allclose(batch.returns.flatten()[:7], values[:-1] + capped * sums, rtol=1e-4)
+    assert_close(batch.advantages[7:], batch_of(script, agent, newer, args).advantages)
 
 
 @both
 def test_each_update_sees_the_last_rollouts(script, monkeypatch):
-    update, seen = script.update, []
-    monkeypatch.setattr(script, "update", lambda *given: seen.append(given[2].rewards) or update(*given))
+    make_batch, seen = script.make_batch, []
+    monkeypatch.setattr(script, "make_batch", lambda *given: seen.append(given[1].rewards) or make_batch(*given))
     train(script, **PENDULUM, window=3, total_timesteps=130)
     assert [len(rewards) for rewards in seen] == [16, 32, 48, 48, 48]
     assert_array_equal(seen[4][:32], seen[3][16:])
@@ -112,14 +107,16 @@ def test_a_larger_batch_gets_more_gradient_steps(num_steps, expected):
 
 
 @both
-def test_the_actors_rate_follows_the_kl_within_its_limits(script):
-    train(script, learning_rate=0.01, steer_kl=0.01, total_timesteps=600)
-    rate, kl, start, moves = 0.01, 0, 0, set()
+@pytest.mark.parametrize("anneal_lr", [True, False])
+def test_the_actors_rate_follows_the_kl_within_its_limits(script, anneal_lr):
+    """Without annealing, neither the rate nor the KL that it aims at falls."""
+    train(script, learning_rate=0.01, steer_kl=0.01, total_timesteps=600, anneal_lr=anneal_lr)
+    gain, kl, start, moves = 1, 0, 0, set()
     for row in rows():
-        left = 1 - start / 600
+        left = 1 - start / 600 if anneal_lr else 1
         moves.add(move := 1.1 if kl < 0.01 * left else 1 / 1.1)
-        rate = np.clip(rate * move, 0.01 * left / 16, 0.03 * left)
-        assert row["charts/learning_rate"] == pytest.approx(rate)
+        gain = np.clip(gain * move, 1 / 16, 3)
+        assert row["charts/learning_rate"] == pytest.approx(gain * 0.01 * left)
         kl, start = row["losses/kl"], row["global_step"]
     assert len(moves) == 2
     assert checkpoint()["optimizer"]["param_groups"][1]["lr"] == pytest.approx(0.01 * left)
@@ -136,10 +133,22 @@ def test_the_actors_rate_follows_the_kl_within_its_limits(script):
     ],
 )
 def test_noise_is_held_up_in_proportion(settings, remaining, expected):
-    actor = ppo.GaussianActor(1, gym.spaces.Box(-1, 1, (2,)), 4, 0, 1)
+    args = ppo.Args(**settings)
+    actor = ppo.GaussianActor(1, gym.spaces.Box(-1, 1, (2,)), 4, args.init_log_std, 1)
+    noise = ppo.HeldNoise(actor, args)
+    noise.hold(0)
     actor.log_std.data = torch.tensor([0.1, 0.2]).log()
-    ppo.hold_noise(actor, remaining, ppo.Args(**settings))
+    noise.hold((1 - remaining) * args.total_timesteps)
     assert actor.log_std.exp().tolist() == pytest.approx(expected)
+
+
+def test_an_agent_that_arrives_with_little_noise_is_held_there_and_not_lifted():
+    actor = ppo.GaussianActor(1, gym.spaces.Box(-1, 1, (1,)), 4, math.log(0.05), 1)
+    noise = ppo.HeldNoise(actor, ppo.Args())
+    for step in 0, 512:
+        noise.hold(step)
+        assert actor.log_std.exp().item() == pytest.approx(0.05)
+        actor.log_std.data -= 1
 
 
 @both
@@ -163,12 +172,21 @@ def test_only_a_mean_past_a_real_bound_is_penalised():
     assert ppo.bound_loss(ppo.GaussianActor(1, space, 4, 0, 1), policy) == (2**2 + 0.5**2) / 2
 
 
+def test_only_an_allowed_option_with_far_less_than_an_even_share_is_penalised():
+    floor = -math.log(4) - 4
+    policy = ppo.Categorical(torch.tensor([[[0, floor + 0.1, floor - 3, ppo.NEVER]]]))
+    assert ppo.bound_loss(None, policy).item() == pytest.approx(3**2 / 4)
+    assert ppo.bound_loss(None, ppo.Categorical(torch.zeros(1, 1, 5000).log_softmax(-1))) == 0
+
+
 @both
 def test_bound_coef_pulls_a_saturated_mean_back(script):
     def mean_after(bound_coef):
         args, agent, (rollout,) = collected(script, 1, **toy(script, "toy_envs:Constant-v0"), bound_coef=bound_coef)
         agent.actor.network[-1].bias.data += 5
-        script.update(agent, torch.optim.SGD(agent.actor.parameters(), 0.1), rollout, args)
+        script.update(
+            agent, torch.optim.SGD(agent.actor.parameters(), 0.1), batch_of(script, agent, rollout, args), args
+        )
         return agent.actor.network[-1].bias.mean()
 
     assert mean_after(0.1) < mean_after(0) - 0.01

@@ -99,7 +99,7 @@ def test_the_best_agent_is_kept_across_resumes_and_its_time_is_not_training_time
 
     def scripted(*_):
         clock[0] += 1000
-        return [{"episodic_return": next(scores)}]
+        return [{"episodic_return": next(scores), "episodic_length": 1, "terminated": 1}]
 
     monkeypatch.setattr(script, "evaluate", scripted)
     monkeypatch.setattr(time, "monotonic", lambda: time.perf_counter() + clock[0])
@@ -129,7 +129,10 @@ def test_the_agent_at_a_callbacks_end_can_be_the_best():
 
 def test_the_best_agent_is_scored_anew_when_the_evaluation_changes(monkeypatch):
     """An episode's score here is 10 over the number of episodes, so the old bar of 5 is out of reach."""
-    monkeypatch.setattr(ppo, "evaluate", lambda agent, args, *_: [{"episodic_return": 10 / args.eval_episodes}])
+    episode = {"episodic_length": 1, "terminated": 1}
+    monkeypatch.setattr(
+        ppo, "evaluate", lambda agent, args, *_: [episode | {"episodic_return": 10 / args.eval_episodes}]
+    )
     train(ppo, eval_every=1)
     summary = ppo.train(ppo.Args(resume="run", total_timesteps=150, eval_episodes=10))
     assert (best()["global_step"], best()["best_return"]) == (summary["global_step"], 1)

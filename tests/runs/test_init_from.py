@@ -16,7 +16,7 @@ def test_a_new_run_starts_from_the_saved_agent(first, second, actions):
     args = second.Args(init_from="first", env_kwargs=longer, total_timesteps=1, learning_rate=1e-5, run_dir="run")
 
     started = second.make_agent(second.settled(args)).state_dict()
-    shared = saved.keys() & started.keys()
+    shared = {name for name in saved.keys() & started.keys() if not name.startswith(("return_", "advantage_"))}
     assert {"actor.network.0.weight", "observation_moments.mean"} <= shared
     assert ("critic.0.weight" in shared) == (grpo not in (first, second))
     assert all(torch.equal(saved[name], started[name]) for name in shared)

@@ -150,7 +150,7 @@ def test_a_reader_that_has_gone_costs_no_training():
     with background(*endless(trpo, total_timesteps=500)) as process:
         assert process.stdout.readline() == "Run folder: run\n"
         process.stdout.close()
-        process.wait(timeout=60)
+        assert (process.wait(timeout=60), process.stderr.read()) == (0, "")
     assert json.loads(Path("run/summary.json").read_text())["global_step"] == checkpoint()["global_step"] >= 500
 
 

@@ -16,11 +16,11 @@ import ppo_pixels as pixels
 
 RUNS = {
     folder / name: expected
-    for folder in (ROOT / "tests/released/release_1fb647e/ppo_pixels", ROOT / "tests/released/format_3/ppo_pixels")
+    for folder in sorted(ROOT.glob("tests/released/*/ppo_pixels"))
     for name, expected in json.loads((folder / "expected.json").read_text()).items()
 }
 PONG = ROOT / "tests/released/release_1fb647e/ppo_pixels/pong"
-every_run = pytest.mark.parametrize("folder", RUNS, ids=lambda folder: folder.name)
+every_run = pytest.mark.parametrize("folder", RUNS, ids=lambda folder: f"{folder.parts[-3]}-{folder.name}")
 
 
 @every_run
@@ -35,7 +35,9 @@ def test_it_acts_as_it_did(folder):
         with torch.inference_mode():
             features = agent.features(agent.stacks)[0]
             policy = agent.actor(features)
-            found["outputs"].append(policy.mean if isinstance(policy, pixels.Gaussian) else policy.log_probs.exp())
+            found["outputs"].append(
+                policy.mean if isinstance(policy, pixels.Gaussian) else policy.log_probs.exp().squeeze(0)
+            )
             found["values"].append(agent.critic(features).item())
         found["actions"].append(action)
     for name, tolerance in ("outputs", 0.005), ("values", 0.005), ("actions", 0.05):

@@ -12,7 +12,9 @@ import torch
 from helpers import ROOT, checkpoint, contents, grpo, hybrid, ppo, rows
 
 ACTIONS = json.loads((ROOT / "tests/released/actions.json").read_text())
-every_release = pytest.mark.parametrize("release", ["format_1", "format_2", "release_1fb647e", "format_3"])
+every_release = pytest.mark.parametrize(
+    "release", ["format_1", "format_2", "release_1fb647e", "format_3", "release_604f6c5", "format_4"]
+)
 pytestmark = pytest.mark.every_script
 
 
@@ -42,7 +44,8 @@ def test_runs_resume_whole_with_their_settings_and_metric_names(script, release,
     shutil.copytree(ROOT / "tests/released" / release / script.SCRIPT, "run")
     saved, before = checkpoint(), rows()
     assert cli(script, "--resume", "run", "--no-action-mask")[0] == 0
-    torch.testing.assert_close(checkpoint()["agent"], saved["agent"], atol=0, rtol=0)
+    torch.testing.assert_close(checkpoint()["agent"] | saved["agent"], checkpoint()["agent"], atol=0, rtol=0)
+    assert saved["agent"].keys() <= checkpoint()["agent"].keys()
     torch.testing.assert_close(checkpoint()["optimizer"]["state"], saved["optimizer"]["state"], atol=0, rtol=0)
     assert cli(script, "--resume", "run", "--total-timesteps", 400)[0] == 0
     assert rows()[: len(before)] == before
@@ -50,16 +53,17 @@ def test_runs_resume_whole_with_their_settings_and_metric_names(script, release,
     assert set().union(*rows()[len(before) :]) >= set().union(*before)
 
     now = checkpoint()["settings"]
-    changed = {name for name, value in saved["settings"].items() if now[name] != value}
+    changed = {name for name, value in saved["settings"].items() if now.get(name, value) != value}
     assert changed <= {"total_timesteps", "resume", "run_dir", "vectorization", "reward_scaling"}
-    if script in (ppo, hybrid):
+    assert saved["settings"].keys() - now.keys() <= {"stagger", "recompute_adv", "noise_steps", "freeze_norm"}
+    if script in (ppo, hybrid) and "window" not in saved["settings"]:
         assert [now[name] for name in ("window", "soap_dim", "steer_kl", "hold_noise", "bound_coef")] == [1, 0, 0, 0, 0]
         actor, critic = checkpoint()["optimizer"]["param_groups"]
         (single,) = saved["optimizer"]["param_groups"]
         assert actor["params"] + critic["params"] == single["params"]
         assert (actor["lr"], actor["betas"]) == (critic["lr"], single["betas"])
     if release in ("format_1", "format_2"):
-        assert (now.get("noise_steps", 1), now.get("stagger", False), now.get("freeze_norm", False)) == (1, 0, 0)
+        assert now.get("noise_steps", 1) == 1
 
 
 @pytest.mark.parametrize("release", ["format_1", "format_2", "release_1fb647e"])
@@ -86,4 +90,4 @@ def test_grpos_reference_comes_back(cli):
     shutil.copytree(ROOT / "tests/released/release_1fb647e" / grpo.SCRIPT, "run")
     saved = checkpoint()["reference"]
     assert cli(grpo, "--resume", "run", "--total-timesteps", 400)[0] == 0
-    torch.testing.assert_close(checkpoint()["reference"], saved, atol=0, rtol=0)
+    torch.testing.assert_close({name: checkpoint()["reference"][name] for name in saved}, saved, atol=0, rtol=0)

@@ -53,7 +53,8 @@ def test_conflicts_are_named_and_overwrite_nothing(script, cli):
         (["--resume", "run", "--seed", 1], "--seed 1 conflicts with the saved run, which has 5"),  # a typed default
         (["--resume", "run", "--no-anneal-lr"], "--anneal-lr False conflicts"),
         (["--resume", "run", "--total-timesteps", 10], "--total-timesteps 10 conflicts"),
-        (["--resume", "run", "--run-dir", "other"], "goes on in the run's folder"),
+        (["--resume", "run", "--run-dir", "other"], "write to the run's own folder"),
+        (["--evaluate", "run", "--run-dir", "other"], "write to the run's own folder"),
         (["--evaluate", "run", "--hidden-dim", 8], "--hidden-dim 8 conflicts"),
         (["--resume", "run", "--evaluate", "run"], "--evaluate run conflicts"),
         (flags(tiny(script)), "already holds a run"),

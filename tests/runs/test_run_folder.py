@@ -36,14 +36,17 @@ def test_files_and_output(script, cli):
     assert (status, error) == (0, "")  # no progress bar in a log
     *notes, last = output.splitlines()
     advantage = ["Advantage: rank (the paper has zscore)"] * (script is grpo)
-    assert notes == ["Run folder: run", *advantage, "Learning curve: run/curve.png"]
+    assert notes[: len(advantage) + 2] == [*advantage, "Run folder: run", "Learning curve: run/curve.png"]
+    assert notes[-1] == "Evaluation: mean length 4.00 steps, 100% terminated, 0% cut by a time limit"
     assert re.fullmatch(r"Evaluation: mean return \d\.\d+ ± \d\.\d+ over 3 episodes", last)
     files = "config.json metrics.jsonl checkpoint.pt summary.json evaluations.jsonl curve.png"
     assert set(contents()) == set(files.split())
     assert Image.open("run/curve.png").size == (1600, 900)
     config, summary = (json.loads(contents()[name]) for name in ("config.json", "summary.json"))
     assert set(config) == {field.name for field in fields(script.Args)} | {"script", "versions"}
-    assert set(summary) == {"global_step", "train_seconds", "eval_return_mean", "eval_return_std"}
+    assert set(summary) == {"global_step", "train_seconds", "eval_return_std"} | {
+        f"eval_{name}_mean" for name in ("return", "length", "terminated")
+    }
     assert summary["global_step"] == checkpoint()["global_step"] == rows()[-1]["global_step"]
     losses = {f"losses/{name}" for name in f"policy_loss entropy {LOSSES[script]}".split()}
     own = {hybrid: {"charts/simulator_steps"}, grpo: {"charts/tied_groups"}}.get(script, set())
@@ -68,7 +71,6 @@ def test_a_long_curve_is_averaged(monkeypatch):
         ppo,
         env_id="Pendulum-v1",
         env_kwargs="{}",
-        stagger=False,
         num_steps=1,
         num_minibatches=1,
         total_timesteps=204,

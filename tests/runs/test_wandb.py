@@ -45,6 +45,12 @@ def test_a_resumed_run_on_an_oddly_named_env_keeps_its_wandb_id():
     assert len(set(ids)) == 1
 
 
+def test_a_resumed_run_does_not_upload_an_earlier_video():
+    train(ppo, env_id="CartPole-v1", env_kwargs='{"max_episode_steps": 8}', capture_video=True)
+    ppo.train(ppo.Args(resume="run", total_timesteps=200, track=True, capture_video=False))
+    assert (len(logged()), Path("run/video.gif").exists(), list(Path("wandb").rglob("*.gif"))) == (1, True, [])
+
+
 def test_the_callers_own_run_is_left_open_and_untouched():
     with wandb.init(project="mine", config={"seed": 77}) as mine:
         train(grpo, track=True)

@@ -54,6 +54,10 @@ def misleading(name, **kwargs):
     return {"env_id": f"misleading_envs:{name}-v0", "env_kwargs": json.dumps(kwargs)}
 
 
+def trap(name, **kwargs):
+    return {"env_id": f"trap_envs:Trap{name}-v0", "env_kwargs": json.dumps(kwargs)}
+
+
 def odd(name, **kwargs):
     return {"env_id": f"odd_envs:{name}-v0", "env_kwargs": json.dumps(kwargs)}
 
@@ -136,8 +140,7 @@ def batch_of(script, agent, rollout, args):
         return script.make_batch(agent, agent, rollout, args)
     if name_of(script) == trpo.SCRIPT:
         return script.make_batch(agent, rollout, args)
-    log_probs = script.action_log_probs(agent, rollout.observations, rollout.actions)
-    return script.make_batch(agent, rollout, log_probs, args)
+    return script.make_batch(agent, rollout, args.gae_lambda, args)
 
 
 def rows(folder="run"):

@@ -44,8 +44,9 @@ def test_recorded_results_have_the_settings_that_their_rows_give_today(path):
     """So a changed default cannot leave the docs with scores that their commands no longer give.
 
     Every one of these tasks ends its episodes within 1,000 steps, or has a limit, so --fallback-limit has no effect.
+    None observes two matrices, so nor has --min-image-side.
     """
-    unused = {"seed": None, "code": None, "fallback_limit": None}
+    unused = {"seed": None, "code": None, "fallback_limit": None, "min_image_side": None}
     today = {}
     for line in benchmark("--set", path.stem, "--seeds", "1", "--dry-run").stdout.splitlines():
         _, _, file, *words = shlex.split(line)
