@@ -1025,7 +1025,7 @@ def play(agent: Agent, env: gym.Env, seed: int, args: Args, each_step: Callable 
             each_step()
     agent.train(was_training)
     check_finite(length, evaluation_reward=total)
-    return {"episodic_return": total, "episodic_length": length, "terminated": float(terminated)} | logged(info, args)
+    return {"episodic_return": total, "episodic_length": length, "terminated": bool(terminated)} | logged(info, args)
 
 
 def evaluate(agent: Agent, args: Args, use: str = "scoring") -> list[dict[str, float]]:
@@ -1502,7 +1502,8 @@ def load_weights(agent: Agent, saved: dict[str, Any], is_new_run: bool) -> None:
             saved = layout(env) | saved
     for name, ours in agent.layout.items():
         if saved.get(name, ours) != ours:
-            raise UsageError(f"the saved agent has the {name} {saved[name]}, and this env has {ours}")
+            difference = f"it has the {name} {saved[name]}, and this env has {ours}"
+            raise UsageError(f"the saved agent does not fit this env's spaces: {difference}")
     weights = saved["agent"]
     if is_new_run:  # its rewards may have another size, and it may add a critic or drop one
         parts = [part for part, _ in agent.named_children() if part not in ("return_moments", "advantage_moments")]

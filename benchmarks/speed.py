@@ -3,8 +3,8 @@
     python benchmarks/speed.py --record benchmarks/results/speed.json
 
 Every measurement is a fresh process with one torch thread, held to one core unless it says otherwise. The two
-sides of a pair take short turns, except in a race to a score, where our time sets the peer's limit. A comparison's
-figure is the median of its pairs' ratios. Imports and evaluations are not timed.
+sides of a pair take short turns, except in a race to a score, where a peer runs until it arrives, or for 15 minutes.
+A comparison's figure is the median of its pairs' ratios. Imports and evaluations are not timed.
 """
 
 import contextlib
@@ -40,9 +40,9 @@ SOLVED = 475
 GOALS = {CHEETAH: (4000, 1_000_000), "LunarLanderContinuous-v3": (200, 500_000)}  # the score, and our run's length
 RACE_EPISODES = 5
 RACE_STEPS = 10_000  # between one scoring and the next, on both sides
-FIRST_SEED = 311  # tuning used lower ones
-# Each peer is stopped at this many times our time.
-PATIENCE = {"RL Zoo's PPO": 26, "SBX's PPO": 3, "SBX's SAC": 3, "rl-games": 3, "SB3's SAC": 3}
+FIRST_SEED = 401  # tuning used lower ones
+PEERS = "RL Zoo's PPO", "SBX's PPO", "SBX's SAC", "rl-games", "SB3's SAC"
+PATIENCE = 15 * 60  # seconds of training, after which a peer that has not arrived is stopped
 
 
 @dataclass
@@ -140,10 +140,10 @@ def ours_to_score(task: str, goal: float, steps: int, seed: int) -> Result:
     return {"solves/s": (scores[-1] >= goal) / seconds, "seconds": seconds, "steps": summary["global_step"]}
 
 
-def theirs_to_score(peer: str, task: str, goal: float, our_seconds: float, seed: int) -> Result:
+def theirs_to_score(peer: str, task: str, goal: float, limit: float, seed: int) -> Result:
     from racers import Arrival, make_racer
 
-    arrival = Arrival(task, goal, RACE_EPISODES, every=RACE_STEPS, limit=PATIENCE[peer] * our_seconds)
+    arrival = Arrival(task, goal, RACE_EPISODES, every=RACE_STEPS, limit=limit)
     with silence():
         racer = make_racer(peer, task, seed)
         arrival.start()
@@ -163,8 +163,7 @@ def our_race(task: str, seed: int) -> Result:
 
 
 def race(peer: str, task: str, seed: int) -> list[Result]:
-    our = our_race(task, seed)
-    return [our, alone(partial(theirs_to_score, peer, task, GOALS[task][0], our["seconds"]), seed)]
+    return [our_race(task, seed), alone(partial(theirs_to_score, peer, task, GOALS[task][0], PATIENCE), seed)]
 
 
 def take_turns(sides: tuple[Callable[..., Result], ...], cores: int, seed: int) -> list[Result]:
@@ -184,7 +183,7 @@ def comparisons(scale: float) -> dict[str, tuple[Callable[..., Result], Callable
     trpo = partial(ours, "trpo", env_id=CHEETAH, total_timesteps=steps(50))
     hopper = partial(ppo, env_id="Hopper-v5", total_timesteps=steps(15))
     shape: dict[str, Any] = {"num_steps": 128, "num_minibatches": 4, "update_epochs": 4, "total_timesteps": steps(15)}
-    shape |= {"window": 1, "soap_dim": 0, "steer_kl": 0}  # the paper's PPO, which is what SB3 has
+    shape |= {"window": 1, "soap_dim": 0, "steer_kl": 0, "max_grad_norm": 0.5}  # the paper's PPO, which is what SB3 has
     return {
         "PPO / SB3, defaults": (ppo, partial(theirs, "ppo", steps=steps(6))),
         "TRPO / sb3-contrib, defaults": (trpo, partial(theirs, "trpo", steps=steps(6))),
@@ -217,7 +216,7 @@ def table_row(name: str, pairs: list[list[Result]]) -> str:
 def main(args: Args) -> None:
     jobs = {
         f"PPO / {peer}, to {GOALS[task][0]:,} on {task}": partial(race, peer, task)
-        for task, peer in product(GOALS, PATIENCE)
+        for task, peer in product(GOALS, PEERS)
     }
     for name, sides in comparisons(args.scale).items():
         jobs[name] = partial(take_turns, sides, 2 if "two cores" in name else 1)

@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 
 import pytest
@@ -21,6 +22,15 @@ def no_curve(request, monkeypatch):
     if not request.node.get_closest_marker("draws"):
         for script in SCRIPTS:
             monkeypatch.setattr(script.Run, "draw_curve", lambda run: run.folder / "curve.png")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """CI installs everything, so there a test may skip only for want of a GPU."""
+    report = yield
+    if report.skipped and os.getenv("CI") and not re.search("CUDA|GPU", str(report.longrepr)):
+        report.outcome, report.longrepr = "failed", f"CI may not skip this test: {report.longrepr}"
+    return report
 
 
 def pytest_generate_tests(metafunc):

@@ -113,7 +113,8 @@ def test_a_state_dependent_sigma(script):
 )
 def test_a_bounded_policy_spans_the_bounds_and_is_never_clipped(script, heading):
     copy = recipe(script, heading)
-    assert train(copy, **brief(script, **toy(script, actions="lopsided")), init_log_std=0)["eval_return_mean"] == 4
+    settings = brief(script, **toy(script, actions="lopsided"), total_timesteps=2000)
+    assert train(copy, **settings, init_log_std=0)["eval_return_mean"] == 4
     agent = copy.load_agent("run")
     actions = [agent.act(np.float32([cue, -cue]), deterministic=False)[0] for cue in [0, 1] * 100]
     assert -50 < min(actions) < -40

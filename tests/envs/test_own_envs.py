@@ -137,9 +137,9 @@ def test_observations_that_do_not_fit_are_refused(script, cli, settings, words):
     refused(cli, script, settings, *words)
 
 
-@pytest.mark.parametrize(("name", "words"), [("Objectives", "size 1"), ("NotADict", "must be a dict")])
+@pytest.mark.parametrize(("name", "words"), [("Objectives", "must be one number"), ("NotADict", "must be a dict")])
 def test_rare_mistakes_get_the_plain_error_and_no_score(script, name, words):
-    with pytest.raises((ValueError, AssertionError), match=words):
+    with pytest.raises((script.RunError, AssertionError), match=words):
         train(script, **odd(name))
 
 

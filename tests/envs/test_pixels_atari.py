@@ -59,7 +59,7 @@ def test_the_frames_are_those_of_ales_vector_env(keywords):
     sizes = {"img_height": 42, "img_width": 42}
     theirs = ale_py.AtariVectorEnv("space_invaders", 1, noop_max=0, num_threads=1, **sizes, **keywords)
     theirs.reset(seed=0)
-    frames = np.array([theirs.step(action.numpy())[0][0, -1] for action in rollout.actions])
+    frames = np.array([theirs.step(action[:, 0].numpy())[0][0, -1] for action in rollout.actions])
     assert np.abs(rollout.stacks[0][1:, 0, ..., -1].int().numpy() - frames).max() <= 1
 
 

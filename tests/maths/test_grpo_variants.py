@@ -133,7 +133,7 @@ def test_the_penalty_holds_a_fine_tuned_agent_near_its_start_and_survives_a_resu
 
 
 def test_the_share_of_tied_groups():
-    assert grpo.tied_share(np.array([[1, 1, 2, 3, 0, 0, 5, 5]]), np.arange(8) // 2) == 0.75
+    assert grpo.tied_share(np.array([[1, 1, 2, 3, 0, 0, 5, 5]]), grpo.Args(advantage="zscore", n_groups=4)) == 0.75
     for advantage in "rank", "zscore":
         train(grpo, **toy(grpo, flat_reward=True), advantage=advantage, run_dir=advantage)
         assert {row["charts/tied_groups"] for row in rows(advantage)} == {1}

@@ -41,7 +41,7 @@ def test_an_input_that_first_varies_after_trpos_statistics_froze_is_still_seen()
 
 @pytest.mark.parametrize("script", WITH_CRITIC, ids=name_of)
 def test_a_late_rare_reward_keeps_its_order_and_make_batch_is_pure(script):
-    args = script.Args(**tiny(script, **misleading("Payday"), num_envs=8, num_steps=200, gamma=0))
+    args = script.Args(**tiny(script, **misleading("Payday"), num_envs=8, num_steps=200, gamma=0, norm_adv=False))
     agent = script.make_agent(args)
     rollout = next(script.collect_rollouts(script.make_envs(args), agent, args, 0))
     before = copy.deepcopy(agent.state_dict())
@@ -55,7 +55,7 @@ def test_a_late_rare_reward_keeps_its_order_and_make_batch_is_pure(script):
 def test_one_huge_reward_among_many_small_ones_is_not_clipped():
     rewards = np.full((2000, 1), 1e-3)
     rewards[:2, 0], moments = [80, 100], ppo.RunningMoments()
-    scaled = ppo.normalize_rewards(rewards, ppo.Rollout(*[None] * 6, rewards > 0, [], []), moments)
+    scaled = ppo.normalize_rewards(rewards, ppo.Rollout(*[None] * 5, rewards > 0, [], []), moments)
     assert scaled[0, 0] / scaled[1, 0] == pytest.approx(0.8)
 
 

@@ -62,7 +62,7 @@ def test_the_gradient_against_torch_distributions(box, balanced):
     if box:
         policy = distributions.Independent(distributions.Normal(outputs, twin.actor.log_std.exp()), 1)
     else:
-        policy = distributions.Categorical(logits=outputs)
+        policy = distributions.Independent(distributions.Categorical(logits=outputs[:, None]), 1)
     ratio = (policy.log_prob(batch.actions) - batch.log_probs).exp()
     held = torch.where(batch.advantages > 0, ratio.clamp(max=1 + args.clip_coef), ratio.clamp(min=1 - args.clip_coef))
     actor_loss = -(held * batch.advantages).mean() - args.ent_coef * policy.entropy().mean()

@@ -184,9 +184,9 @@ def test_bound_coef_pulls_a_saturated_mean_back(script):
     def mean_after(bound_coef):
         args, agent, (rollout,) = collected(script, 1, **toy(script, "toy_envs:Constant-v0"), bound_coef=bound_coef)
         agent.actor.network[-1].bias.data += 5
-        script.update(
-            agent, torch.optim.SGD(agent.actor.parameters(), 0.1), batch_of(script, agent, rollout, args), args
-        )
+        batch = batch_of(script, agent, rollout, args)
+        batch.advantages.zero_()  # as when every sample is clipped to the same action
+        script.update(agent, torch.optim.SGD(agent.actor.parameters(), 0.1), batch, args)
         return agent.actor.network[-1].bias.mean()
 
     assert mean_after(0.1) < mean_after(0) - 0.01

@@ -1,4 +1,4 @@
-"""`--cuda` against the CPU, which the other tests check. Skipped where torch finds no GPU."""
+"""`--cuda` against the CPU, which the other tests check. Skipped where torch finds no GPU, real or simulated."""
 
 import os
 import shutil
@@ -63,6 +63,24 @@ def test_a_run_resumes_on_either_device(script, began_on_gpu):
     script.train(script.Args(resume="gpu", total_timesteps=2 * steps, cuda=True))
     assert rows("gpu")[-1]["global_step"] >= 2 * steps
     assert_close_runs("gpu", "cpu")
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize(("script", "actions"), POLICIES, ids=name_of)
+def test_one_iteration_a_resume_and_a_fine_tune_follow_the_cpus(script, actions):
+    for folder, cuda in ("cpu", False), ("gpu", True):
+        settings = toy(script, actions=actions) | {
+            "hidden_dim": 8,
+            "eval_episodes": 1,
+            "total_timesteps": 1,
+            "cuda": cuda,
+        }
+        steps = train(script, **settings, run_dir=folder)["global_step"]
+        script.train(script.Args(resume=folder, total_timesteps=steps + 1, cuda=cuda))
+        train(script, **settings, init_from=folder, run_dir=f"{folder}-tuned")
+    assert len(rows("gpu")) == 2
+    assert_close_runs("gpu", "cpu")
+    assert_close_runs("gpu-tuned", "cpu-tuned")
 
 
 def test_a_run_from_a_gpu_opens_on_a_machine_with_none(script):

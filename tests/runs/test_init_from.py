@@ -10,7 +10,12 @@ from helpers import ROOT, brief, checkpoint, contents, grpo, hybrid, name_of, pp
 @pytest.mark.parametrize("actions", ["start", "lopsided"])
 @pytest.mark.parametrize(("first", "second"), [(ppo, grpo), (grpo, trpo), (trpo, hybrid), (ppo, ppo)], ids=name_of)
 def test_a_new_run_starts_from_the_saved_agent(first, second, actions):
-    train(first, **brief(first, **toy(first, actions=actions, observations="offset")), hidden_dim=24, run_dir="first")
+    train(
+        first,
+        **brief(first, **toy(first, actions=actions, observations="offset"), total_timesteps=2400),
+        hidden_dim=24,
+        run_dir="first",
+    )
     before, saved = contents("first"), checkpoint("first")["agent"]
     longer = toy(second, actions=actions, observations="offset", length=8)["env_kwargs"]
     args = second.Args(init_from="first", env_kwargs=longer, total_timesteps=1, learning_rate=1e-5, run_dir="run")

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 import ppo_pixels as pixels
 
 
+@pytest.mark.simulated
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("settings", [small("Robot"), small("Lamp", box=True)], ids=["robot", "box"])
 def test_a_gpu_trains_as_the_cpu_does_and_its_run_moves_between_them(settings, monkeypatch):

@@ -29,7 +29,7 @@ def test_a_run_that_finds_no_reward_says_so(script, cli):
 
 
 def test_a_run_that_learns_gets_its_start_and_end_and_no_notice(script, cli):
-    output = cli(script, *flags(tiny(script, **brief(script))))[1]
+    output = cli(script, *flags(tiny(script, **brief(script, total_timesteps=3000))))[1]
     returns = [row["charts/episodic_return"] for row in rows()]
     size = max(2, len(returns) // 10)
     start, end = (script.digits(np.mean(part)) for part in (returns[:size], returns[-size:]))

@@ -1,5 +1,6 @@
 """The tools in benchmarks/."""
 
+import importlib.util
 import json
 import os
 import shutil
@@ -195,16 +196,20 @@ def test_speed_marks_a_stopped_peers_ratio_as_a_bound():
 
 
 @needs_box2d
-@pytest.mark.parametrize("peer", speed.PATIENCE)
+@pytest.mark.parametrize("peer", speed.PEERS)
 @pytest.mark.slow
 def test_a_race_ends_at_the_goal_or_at_the_limit(peer):
+    pytest.importorskip("rl_games" if peer == "rl-games" else "stable_baselines3")
+    if "SBX" in peer and not importlib.util.find_spec("sbx"):
+        pytest.skip("needs sbx-rl")
+
     def race(goal):  # in a process of its own, since JAX's threads would hang the forks of later tests
         return speed.alone(partial(speed.theirs_to_score, peer, "LunarLanderContinuous-v3", goal, 1e-9), seed=1)
 
     assert not race(goal=-1e9)["stopped"]
     stopped = race(goal=1e9)
     assert stopped["stopped"]
-    assert 1 / stopped["solves/s"] >= speed.PATIENCE[peer] * 1e-9
+    assert 1 / stopped["solves/s"] >= 1e-9
 
 
 def test_our_side_of_a_race_counts_only_if_it_arrives():
