@@ -50,7 +50,7 @@ class Args:
 
     out: Path = Path("runs/memory")
     """holds the run folders"""
-    seeds: tuple[int, ...] = (311, 312, 313)
+    seeds: tuple[int, ...] = (401, 402, 403)
     """each is one run of every side"""
     tasks: tuple[str, ...] = tuple(PEER)
     """which tasks"""

@@ -104,7 +104,7 @@ def markdown(headings: list[str], alignment: str, rows: list[list[str]]) -> str:
     return line(headings) + alignment + "\n" + "".join(map(line, rows))
 
 
-def table(groups: Groups) -> str:
+def table(groups: Groups, timed: bool = True) -> str:
     rows = []
     for (task, label), runs in groups.items():
         finals = [final_score(run) for run in runs if is_finished(run)]
@@ -112,17 +112,10 @@ def table(groups: Groups) -> str:
         training = estimate([training_mean(run) for run in runs])
         steps, seconds = (np.mean([run[key] for run in runs]) for key in ("global_step", "train_seconds"))
         rows.append([task, label, estimate(finals), each, training, str(len(runs)), f"{steps:,.0f}", f"{seconds:.1f}"])
-    headings = [
-        "Task",
-        "Experiment",
-        final_heading(groups),
-        "Each seed",
-        "Mean in training",
-        "Seeds",
-        "Steps",
-        "Seconds",
-    ]
-    return markdown(headings, "|---|---|--:|---|--:|--:|--:|--:|", rows)
+    headings = ["Task", "Experiment", final_heading(groups), "Each seed", "Mean in training", "Seeds", "Steps"]
+    if not timed:
+        return markdown(headings, "|---|---|--:|---|--:|--:|--:|", [row[:-1] for row in rows])
+    return markdown([*headings, "Seconds"], "|---|---|--:|---|--:|--:|--:|--:|", rows)
 
 
 def pair_by_seed(groups: Groups, baseline: str, *others: str) -> Pairs:

@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import toy_envs
-from helpers import ROOT, blocks, brief, commands, grpo, hybrid, misleading, ppo, toy, train
+from helpers import blocks, brief, commands, grpo, hybrid, misleading, ppo, section, toy, train
 from numpy.testing import assert_allclose, assert_array_equal
 
 from memory_traces import Memory
@@ -77,7 +77,7 @@ def test_groups_share_their_starts():
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_the_docs_train_act_and_export(cli, monkeypatch):
-    page, names = (ROOT / "docs/memory.md").read_text(), {}
+    page, names = section("wrappers.md", "Memory"), {}
     monkeypatch.setattr(sys, "path", sys.path.copy())
     assert cli(ppo, *commands(blocks(page, "sh")[0])[1][2:])[0] == 0
     exec("".join(blocks(page, "python")), names)

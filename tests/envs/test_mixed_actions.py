@@ -10,7 +10,7 @@ import pytest
 import toy_envs
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Text, Tuple
 from gymnasium.utils.env_checker import data_equivalence
-from helpers import CONSTANT, ROOT, blocks, commands, grpo, name_of, ppo, refused, toy, train
+from helpers import CONSTANT, blocks, commands, grpo, name_of, ppo, refused, section, toy, train
 
 from mixed_actions import Flat, unflatten
 
@@ -80,11 +80,11 @@ def test_every_script_trains_through_it_and_the_memory_in_either_order(script, o
 @pytest.mark.parametrize("script", [ppo, grpo], ids=name_of)
 def test_the_docs_pump_is_learned_and_exported(script, monkeypatch):
     """The best return is 0. Choosing a valve at random costs 6.7, and ignoring the flow 2."""
-    section = (ROOT / "docs/mixed-actions.md").read_text()
-    env_module, program = blocks(section, "python")
+    page = section("wrappers.md", "Dict and Tuple actions")
+    env_module, program = blocks(page, "python")
     Path("pumps.py").write_text(env_module)
     monkeypatch.setattr(sys, "path", sys.path.copy())
-    (words,) = (words[2:] for words in commands(blocks(section, "sh")[0]) if script.SCRIPT in words[1])
+    (words,) = (words[2:] for words in commands(blocks(page, "sh")[0]) if script.SCRIPT in words[1])
     assert script.train(script.parse_args(words))["eval_return_mean"] > -0.5
     if script is ppo:
         exec(program, names := {})

@@ -104,6 +104,10 @@ def refused(cli, script, settings, *words):
     assert set(Path().rglob("*")) == before
 
 
+def section(page, heading):
+    return (ROOT / "docs" / page).read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
+
+
 def blocks(text, language):
     return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
 
