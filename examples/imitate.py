@@ -1,0 +1,188 @@
+"""Start from a teacher: a Python function, such as an existing controller, or recorded episodes.
+
+    python examples/imitate.py --env-id my_envs:Arm-v0 --teacher my_envs:controller --run-dir runs/student
+    python ppo_continuous.py --init-from runs/student
+
+Each round fits PPO's actor to all the teacher's actions so far. A function drives the env in the first round. After
+that the student drives, and the function says what it would have done, so that the student also learns to recover from
+its own mistakes (DAgger: Ross et al. 2011, arXiv 1011.0686). Nothing is written until the last round is over.
+"""
+
+import sys
+import zipfile
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+import tyro
+
+import ppo_continuous as ppo
+
+
+@dataclass(kw_only=True)
+class Args:
+    """Teach a new PPO agent to act as a teacher does."""
+
+    env_id: str
+    """a Gymnasium id, or module:Id"""
+    teacher: str | None = None
+    """module:function, which is called as function(observation, env) and returns an action"""
+    data: str | None = None
+    """in place of --teacher: an .npz file, or the id of a Minari data set that has been downloaded"""
+    rounds: int = 10
+    """rounds of fitting; --teacher labels new steps before each"""
+    num_steps: int = 2000
+    """steps that --teacher labels in each round"""
+    updates: int = 300
+    """gradient steps in each round"""
+    init_log_std: float = -1.0
+    """log of the noise in Box actions, with which PPO will explore around the teacher's"""
+    env_kwargs: str = "{}"
+    """a JSON object for gym.make"""
+    wrappers: tuple[str, ...] = ()
+    """classes or functions, each as module:name, to wrap the env in; the teacher sees and acts on the result"""
+    seed: int = 1
+    """the same seed gives the same student"""
+    eval_episodes: int = 20
+    """episodes in the student's evaluation"""
+    run_dir: str | None = None
+    """where to write the run; by default a new folder under runs/"""
+
+
+Lesson = tuple[np.ndarray, np.ndarray]  # a flat observation, and the teacher's action in the policy's units
+
+
+def imitate(args: Args) -> ppo.Summary:
+    if (args.teacher is None) == (args.data is None):
+        raise ppo.UsageError("give either --teacher or --data")
+    if min(args.rounds, args.num_steps, args.updates) < 1:
+        raise ppo.UsageError("--rounds, --num-steps and --updates must be at least 1")
+    if args.run_dir and Path(args.run_dir, "config.json").expanduser().exists():
+        raise ppo.UsageError(f"--run-dir {args.run_dir} already holds a run: choose another folder")
+    shared = {name: value for name, value in vars(args).items() if hasattr(ppo.Args, name) and name != "num_steps"}
+    settings = ppo.settled(ppo.Args(**shared, exp_name="imitate"))
+
+    with ppo.seeded(args.seed):
+        agent = ppo.make_agent(settings)
+        torch.nn.init.zeros_(agent.critic[-1].weight)  # PPO would follow a random critic away from the teacher
+        optimizer = torch.optim.Adam(agent.actor.network.parameters(), fused=True)  # which leaves the noise alone
+        lessons = read_data(args.data, agent) if args.data else []
+        for number in range(args.rounds):
+            if args.teacher:
+                with ppo.make_env(settings) as env:
+                    teacher = ppo.load_function("--teacher", args.teacher)
+                    lessons += label(env, teacher, agent, args.num_steps, student_drives=number > 0)
+            optimizer.param_groups[0]["lr"] = 2e-3 * (1 - number / args.rounds)
+            loss = fit(agent, optimizer, lessons, args.updates)
+            print(f"Round {number + 1}: loss {loss:.4f} on {len(lessons):,} steps")
+
+    # Saved as a finished run, which --resume would extend as gently as --init-from starts.
+    with redirect_stdout(None), ppo.Run(replace(settings, total_timesteps=len(lessons)), None, agent=agent) as run:
+        run.global_step = len(lessons)
+        run.save()
+    return ppo.train(ppo.Args(evaluate=str(run.folder)))
+
+
+def label(env: gym.Env, teacher: Callable, agent: ppo.Agent, steps: int, student_drives: bool) -> list[Lesson]:
+    """Play, and ask the teacher at every step."""
+    lessons, returns, total = [], [], 0.0
+    observation, _ = env.reset(seed=np.random.randint(2**30))  # evaluation's seeds are higher
+    for _ in range(steps):
+        flat = flat_observation(agent, observation)
+        advice = legal_action(agent, teacher(observation, env))
+        lessons.append((flat, in_policy_units(agent, advice)))
+        observation, reward, terminated, truncated, _ = env.step(agent.act(observation) if student_drives else advice)
+        total += np.asarray(reward).item()
+        if terminated or truncated:
+            returns.append(total)
+            total = 0.0
+            observation, _ = env.reset()
+    if returns:
+        driver = "Student" if student_drives else "Teacher"
+        print(f"{driver}: mean return {np.mean(returns):.4g} over {len(returns)} episodes")
+    return lessons
+
+
+def read_data(source: str, agent: ppo.Agent) -> list[Lesson]:
+    """An .npz file has `actions`, and `observations` or an array for each key of a Dict, with a row for each step."""
+    batched = gym.vector.utils.batch_space(agent.observation_space)
+    steps: list[tuple[Any, Any]] = []
+    try:
+        if source.endswith(".npz"):
+            with np.load(source) as file:
+                columns = file if isinstance(batched, gym.spaces.Dict) else file["observations"]
+                observations, actions = list(gym.vector.utils.iterate(batched, columns)), file["actions"]
+            if len(observations) != len(actions):
+                raise ValueError(f"it has {len(observations)} observations, but {len(actions)} actions")
+            steps += zip(observations, actions, strict=True)
+        else:
+            import minari
+
+            for episode in minari.load_dataset(source):
+                observations = list(gym.vector.utils.iterate(batched, episode.observations))
+                steps += zip(observations[:-1], episode.actions, strict=True)  # no action follows the last
+        if not steps:
+            raise ValueError("it has no steps")
+        return [(flat_observation(agent, seen), in_policy_units(agent, legal_action(agent, x))) for seen, x in steps]
+    except (OSError, EOFError, zipfile.BadZipFile, ImportError, LookupError, TypeError, ValueError) as error:
+        raise ppo.UsageError(f"cannot use --data {source}: {error}") from None
+
+
+def flat_observation(agent: ppo.Agent, observation: Any) -> np.ndarray:
+    try:
+        flat = ppo.flatten(agent.observation_space, observation, strict=True)
+    except ppo.RunError as error:
+        raise ppo.UsageError(error) from None
+    if not np.isfinite(flat).all():
+        raise ppo.UsageError(f"an observation is NaN or infinite: {observation}")
+    return flat.copy()  # the env may reuse its array
+
+
+def legal_action(agent: ppo.Agent, action: Any) -> Any:
+    """The action in its space's shape and type. It is never clipped, which would hide a teacher's wrong units."""
+    space: Any = agent.action_space
+    given = np.asarray(action)
+    if given.dtype.kind in "biuf" and given.size == np.prod(space.shape) and np.isfinite(given).all():
+        cast = given.astype(space.dtype).reshape(space.shape)
+        if cast in space and np.allclose(cast.ravel(), given.ravel()):
+            return cast if isinstance(space, gym.spaces.Box) else cast[()]
+    raise ppo.UsageError(f"the teacher's action {action!r} is not in the action space, {space}")
+
+
+def in_policy_units(agent: ppo.Agent, action: Any) -> np.ndarray:
+    """The policy counts options from 0, and takes a Box's bounds for -1 and 1."""
+    if isinstance(agent.actor, ppo.GaussianActor):
+        radius = agent.actor.radius.numpy()
+        return np.ravel((action - agent.actor.centre.numpy()) / np.where(radius > 0, radius, 1)).astype(np.float32)
+    return np.ravel(action - agent.actor.start.numpy())
+
+
+def fit(agent: ppo.Agent, optimizer: torch.optim.Optimizer, lessons: list[Lesson], updates: int) -> float:
+    """Make the teacher's actions likely. The entropy leaves PPO about 2% for trying each other discrete option."""
+    observations, actions = map(np.array, zip(*lessons, strict=True))
+    agent.observation_moments.update(observations)
+    inputs, targets = agent.normalize(observations), torch.tensor(actions)
+    for rows in torch.randint(len(lessons), (updates, 256)):
+        policy = agent.actor(inputs[rows])
+        loss = -policy.log_prob(targets[rows]).mean()
+        optimizer.zero_grad()
+        (loss - 0.25 * policy.entropy()).backward()
+        optimizer.step()
+    return loss.item()
+
+
+def main() -> None:
+    try:
+        imitate(tyro.cli(Args))
+    except (ppo.UsageError, ppo.RunError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, ppo.UsageError) else 1)
+
+
+if __name__ == "__main__":
+    main()
