@@ -1,0 +1,93 @@
+import math
+from pathlib import Path
+
+import cost_limit
+import pytest
+from helpers import contents, ppo, rows
+from numpy.testing import assert_allclose
+
+TOLL, THROTTLE = "example_envs:examples/Toll-v0", "example_envs:examples/Throttle-v0"
+
+
+def train(**settings):
+    """An episode of Toll earns 5 and costs 15, and spans two or three of these rollouts."""
+    usual = {"env_id": TOLL, "cost_limit": 10, "total_timesteps": 40, "eval_episodes": 1, "run_dir": "run"}
+    return cost_limit.train(cost_limit.Args(**usual | settings), num_envs=2, num_steps=4)
+
+
+def test_ppo_trains_on_the_penalised_reward_and_reports_the_envs_own(monkeypatch):
+    rollouts, make_batch = [], ppo.Window.make_batch
+    monkeypatch.setattr(ppo.Window, "make_batch", lambda *given: rollouts.append(given[-1]) or make_batch(*given))
+    summary = train()
+    for rollout, row in zip(rollouts, rows(), strict=True):
+        costs = rollout.observations[1:, :, 0]  # Toll shows what its last step cost
+        assert_allclose(rollout.rewards, (1 - row["charts/multiplier"] * costs) * rollout.real)
+        assert row["charts/reward_per_step"] == 1
+    assert {row["charts/episodic_return"] for row in rows() if "charts/episodic_return" in row} == {5}
+    assert (summary["eval_return_mean"], summary["eval_episode_cost_mean"]) == (5, 15)
+    assert ppo.train(ppo.Args(evaluate="run"))["eval_episode_cost_mean"] == 15
+
+
+@pytest.mark.parametrize(("limit", "excess"), [(10, 0.5), (20, -0.25), (1, 1)])
+def test_the_multiplier_follows_the_excess_through_a_resume(limit, excess):
+    settings = {"cost_limit": limit, "multiplier": 3, "multiplier_rate": 0.1}
+    train(**settings)
+    before = len(rows())
+    train(**settings, resume="run", total_timesteps=80)
+    assert len(rows()) > before
+    expected = [3 * math.exp(0.1 * excess * n + excess / 4) for n in range(1, len(rows()))]
+    assert_allclose([row["charts/multiplier"] for row in rows()], [3, *expected])  # no episode ends in the first
+
+
+def test_a_rate_of_0_is_a_fixed_penalty():
+    train(multiplier=3, multiplier_rate=0)
+    assert {row["charts/multiplier"] for row in rows()} == {3}
+
+
+def test_a_resume_with_another_limit_is_refused():
+    train()
+    before = contents()
+    with pytest.raises(ppo.UsageError, match="its own --cost-limit 10"):
+        train(resume="run", cost_limit=11, total_timesteps=80)
+    assert contents() == before
+
+
+def test_a_stop_names_a_command_that_keeps_the_multiplier(monkeypatch, capsys):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(ppo.Run, "finish", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        train()
+    assert capsys.readouterr().out.endswith("give the same command with --resume run\n")
+
+
+@pytest.mark.parametrize(("limit", "warns"), [(10, True), (15, False)])
+def test_a_missed_limit_is_named(cli, limit, warns):
+    status, _, error = cli(cost_limit, "--env-id", TOLL, "--cost-limit", limit, "--total-timesteps", 1)
+    assert status == 0
+    assert ("The cost 15 is over the limit" in error) == warns
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["--env-id", "CartPole-v1", "--cost-limit", 1], 'info["cost"] is None'),
+        (["--env-id", THROTTLE, "--cost-limit", 1, "--env-kwargs", '{"unit": NaN}'], 'info["cost"] is nan'),
+        (["--env-id", TOLL, "--cost-limit", 0], "above 0"),
+    ],
+)
+def test_refusals(cli, words, cause):
+    status, _, error = cli(cost_limit, *words)
+    assert status == 2
+    assert cause in error
+    assert not list(Path().iterdir())
+
+
+@pytest.mark.slow
+def test_the_agent_finds_the_best_speed_within_the_limit():
+    """The first multiplier would allow a speed of 0.25, and none would allow 1."""
+    settings = {"cost_limit": 5 * 0.25, "multiplier": 2, "multiplier_rate": 0.1, "total_timesteps": 50_000}
+    summary = cost_limit.train(cost_limit.Args(env_id=THROTTLE, eval_episodes=100, **settings))
+    assert summary["eval_episode_cost_mean"] == pytest.approx(5 * 0.25, rel=0.3)
+    assert summary["eval_return_mean"] == pytest.approx(5 * 0.5, rel=0.3)
