@@ -51,5 +51,5 @@ def speed_limited_cheetah(**keywords: Any) -> gym.Env:
     return SpeedCost(gym.make("HalfCheetah-v5", **keywords).unwrapped)
 
 
-gym.register("Reach-v0", Reach, max_episode_steps=50)
+gym.register("Reach-v0", f"{__name__}:Reach", max_episode_steps=50)
 gym.register("SpeedLimit-v0", speed_limited_cheetah, max_episode_steps=200)

@@ -43,7 +43,8 @@ def export(agent: Any, path: str | Path) -> dict[str, Tensor]:
             name = f"observations/{name}"
         if name in inputs or not isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary):
             raise ValueError(f"cannot make an input of {name}, a {space}: rename or convert it in a wrapper")
-        inputs[name] = torch.tensor(np.zeros((2, *space.shape), space.dtype))  # a batch of 1 would stay fixed at 1
+        # The examples have two rows, since a batch of 1 would stay fixed at 1.
+        inputs[name] = torch.tensor(np.zeros((2, *(space.shape or ())), space.dtype))
     inputs |= model.extra_inputs
     torch.onnx.export(
         model.eval(),

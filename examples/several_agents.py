@@ -99,8 +99,8 @@ class Seats(gym.vector.VectorEnv):
 
     def observe(self) -> Any:
         seen = [team.observe(name) for team in self.teams for name in team.names]
-        space = self.single_observation_space
-        return concatenate(space, seen, create_empty_array(space, self.num_envs))
+        batch: Any = create_empty_array(self.single_observation_space, self.num_envs)
+        return concatenate(self.single_observation_space, seen, batch)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
         super().reset(seed=seed)

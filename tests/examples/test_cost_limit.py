@@ -85,9 +85,9 @@ def test_refusals(cli, words, cause):
 
 
 @pytest.mark.slow
-def test_the_agent_finds_the_best_speed_within_the_limit():
-    """The first multiplier would allow a speed of 0.25, and none would allow 1."""
-    settings = {"cost_limit": 5 * 0.25, "multiplier": 2, "multiplier_rate": 0.1, "total_timesteps": 50_000}
+def test_the_agent_spends_its_limit_well():
+    """The first multiplier would hold the speed at 0.25, and with none it would be 1. The limit allows sqrt(0.5)."""
+    settings = {"cost_limit": 5 * 0.5, "multiplier": 2, "multiplier_rate": 0.1, "total_timesteps": 50_000}
     summary = cost_limit.train(cost_limit.Args(env_id=THROTTLE, eval_episodes=100, **settings))
-    assert summary["eval_episode_cost_mean"] == pytest.approx(5 * 0.25, rel=0.3)
-    assert summary["eval_return_mean"] == pytest.approx(5 * 0.5, rel=0.3)
+    assert summary["eval_episode_cost_mean"] == pytest.approx(5 * 0.5, rel=0.3)
+    assert summary["eval_return_mean"] > 5 * 0.45

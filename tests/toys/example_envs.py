@@ -63,7 +63,7 @@ class Walk(gym.Env):
 
 
 class Throttle(Walk):
-    """Pays its action, and costs `unit` times the square of it. A limit of a quarter a step allows a steady 0.5."""
+    """Pays its action, and costs `unit` times the square of it."""
 
     def __init__(self, unit=1.0):
         self.unit = unit

@@ -1,0 +1,57 @@
+"""docs/examples.md is true of the code."""
+
+import importlib
+import re
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, blocks, commands, parse, rows
+
+PAGE = (ROOT / "docs/examples.md").read_text("utf-8")
+EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
+
+
+def program(word):
+    (found,) = [block for block in blocks(PAGE, "python") if word in block]
+    return found
+
+
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
+def test_an_examples_commands_parse_and_the_names_that_it_uses_are_documented(path):
+    module = importlib.import_module(path.stem)
+    start = f"python examples/{path.name}"
+    lines = [line for line in (PAGE + module.__doc__).splitlines() if line.strip().startswith(start)]
+    assert len(lines) > 1
+    for _, file, *words in commands("\n".join(lines)):
+        assert isinstance(parse(file, words), module.Args)
+    used = set(re.findall(r"\bppo\.(\w+)", path.read_text("utf-8"))) - {"Args", "train", "Summary"}
+    assert used <= set(re.findall(r"`(\w+)", PAGE.partition("## The names")[2]))
+
+
+def test_tensorboard_gets_every_row():
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    exec(program("SummaryWriter").replace("50_000", "1000, eval_episodes=1"), {})
+    logged, written = events.EventAccumulator("runs/watched").Reload().Scalars("losses/entropy"), rows("runs/watched")
+    assert [event.step for event in logged] == [row["global_step"] for row in written]
+    assert [event.value for event in logged] == pytest.approx([row["losses/entropy"] for row in written])
+
+
+@pytest.mark.slow
+def test_random_play_scores_as_the_table_says(capsys):
+    pytest.importorskip("mpe2")
+    exec(program("parallel_env"), {})
+    score = capsys.readouterr().out.strip().replace("-", "\N{MINUS SIGN}")
+    assert f"| random, as below | {score} |" in PAGE
+
+
+@pytest.mark.slow
+def test_the_exported_student_heads_for_the_goal(cli):
+    pytest.importorskip("onnxruntime")
+    pytest.importorskip("onnxscript")
+    for name, shorter in ("imitate", ["--rounds", 1, "--eval-episodes", 1]), ("export", []):
+        (words,) = commands(next(line for line in PAGE.splitlines() if line.startswith(f"python examples/{name}")))
+        assert cli(importlib.import_module(name), *words[2:], *shorter)[0] == 0
+    assert Path("reach.onnx").exists()
+    found = {}
+    exec(program("InferenceSession"), found)
+    assert found["actions"][0] == pytest.approx([1, -1, 0], abs=0.3)
