@@ -8,13 +8,13 @@ reply. A task with one question and one answer is an episode of one step.
 
 Each iteration:
   1. Draw `n_groups` problems, and play `group_size` episodes of each.
-  2. In a group where none is right, put the known answer in place of the last episode, if it earns more than all.
+  2. In a group where none is right, put a demonstration in place of the last episode, if it earns more than all.
   3. An episode's advantage is its return's z-score within its group.
   4. Make the tokens of the better episodes likelier, within a clip range.
 
-Paper: Shao et al. 2024 (DeepSeekMath), arXiv 2402.03300. Departures: step 2 is an addition, a demonstration as in LUFFY
-(arXiv 2504.14945), which --no-demonstrations leaves out. The loss is a mean over all tokens and has no KL term, unless
-you give `--loss-mean episode` and `--kl-coef`. The embeddings are frozen.
+Paper: Shao et al. 2024 (DeepSeekMath), arXiv 2402.03300. Departures: step 2 is an addition, as in LUFFY (arXiv
+2504.14945), which --no-demonstrations leaves out. The loss is a mean over all tokens and has no KL term, unless you
+give `--loss-mean episode` and `--kl-coef`. The embeddings are frozen.
 
 Shapes: G groups of K episodes, N turns in a piece, P tokens in a prompt, T in a completion, V in the vocabulary.
 
@@ -36,17 +36,20 @@ import runpy
 import shlex
 import signal
 import sys
-import tempfile
+import threading
 import time
+import unicodedata
 import uuid
 import warnings
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field, fields, replace
-from functools import partial
+from decimal import Decimal
+from functools import lru_cache, partial
 from importlib.metadata import version
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -82,7 +85,7 @@ class Args:
     group_size: int = 8
     """episodes of each problem; more are less likely to tie"""
     demonstrations: bool = True
-    """let a group in which nothing is right learn from the known answer; textbook GRPO does not"""
+    """let a group in which nothing is right learn from a known good reply; textbook GRPO does not"""
     temperature: float = 1.0
     """divides the logits, in sampling and in the loss alike; higher explores more"""
     norm_adv: bool = True
@@ -116,7 +119,7 @@ class Args:
     max_turns: int = 10
     """an episode is cut after this many completions"""
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    """a causal language model or a LoRA adapter: its name on the Hugging Face hub, or a folder"""
+    """a causal language model or a LoRA adapter: its hub name, or a folder; for a saved run, where it has moved to"""
     system_prompt: str | None = ""
     """opens each chat that has no system message; None leaves that to the chat template"""
     template_kwargs: str = "{}"
@@ -125,8 +128,8 @@ class Args:
     """train only a LoRA adapter of this rank on every linear layer; 0 trains the model itself"""
     dtype: Literal["float32", "bfloat16"] = "float32"
     """what the model computes in; the weights that are trained stay in float32"""
-    piece_tokens: int = 256
-    """about how many tokens a backward pass holds; higher takes more memory, and is faster on a GPU"""
+    piece_tokens: int = 512
+    """about how many tokens a backward pass holds; higher takes more memory, and is faster"""
     seed: int = 1
     """the same seed gives the same run"""
     cuda: bool = False
@@ -161,6 +164,7 @@ class Args:
 def train(args: Args, callback: Callable[[dict[str, float]], bool | None] | None = None) -> "Summary":
     """Train, resume or only evaluate a model. `callback` gets each metrics row, and ends the run with False."""
     args = settled(args)  # checked, and completed from any saved run
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # on Linux, torch then gets its memory in huge pages: far faster
     with joined_processes(args), closing(make_task(args)) as task:
         seed_global_generators(args.seed)  # so that every process starts with the same adapter
         policy = Policy(args)
@@ -216,6 +220,7 @@ class Episode:
         self.rewards: dict[str, float] = {}  # from each reward function
         self.notes: dict[str, Any] = {}  # what those functions ask to have logged
         self.ended = self.cut = False
+        self.is_scored = True
 
     def step(self, turn: Turn, text: str) -> None:
         observation, reward, terminated, truncated, self.info = self.env.step(text)
@@ -229,11 +234,15 @@ class Episode:
 
     @property
     def total_reward(self) -> float:
-        return self.env_reward + sum(self.rewards.values())
+        return self.env_reward + sum(self.rewards.values()) if self.is_scored else math.nan
+
+    @property
+    def tokens(self) -> list[int]:
+        return [token for turn in self.turns for token in turn.completion]
 
     @property
     def length(self) -> int:
-        return sum(len(turn.completion) for turn in self.turns)
+        return len(self.tokens)
 
     @property
     def is_right(self) -> bool:
@@ -245,11 +254,14 @@ def play(episodes: list[Episode], policy: "Policy", args: Args, demonstrate: boo
     """Take turns until every episode has ended or is cut. To `demonstrate` is to say what the env's info suggests."""
     going = episodes
     for _ in range(args.max_turns):
-        turns = {episode: Turn(policy.encode(episode.messages), episode.noise) for episode in going}
+        turns = {
+            episode: Turn(policy.encode(episode.messages, set(episode.tokens)), episode.noise) for episode in going
+        }
         turns = {episode: turn for episode, turn in turns.items() if policy.has_room(turn.prompt)}
         if demonstrate:
             for episode, turn in turns.items():
-                turn.completion = policy.as_completion(episode.info["demonstration"])[: args.max_new_tokens]
+                turn.completion = policy.as_completion(episode.info["demonstration"])
+                check_length(f"--env-id {args.env_id} has a demonstration", len(turn.completion), args)
         else:
             for piece in pieces(list(turns.values()), policy.sampling_size, SAMPLING_ROOM * args.piece_tokens):
                 policy.sample(piece)
@@ -283,24 +295,44 @@ def add_demonstrations(groups: list[list[Episode]], policy: "Policy", task: "Tas
     A demonstration ends that. It is rewarded and trained on like any sample, and stops coming once samples succeed.
     """
     failed = [group for group in groups if not any(episode.is_right for episode in group)]
-    failed = [group for group in failed if group[0].columns.get("demonstration") is not None]
+    failed = [group for group in failed if demonstration_for(group, policy, task, args) is not None]
     shown = task.start([group[0].seed for group in failed])
+    for group, episode in zip(failed, shown, strict=True):
+        episode.info = episode.info | {"demonstration": demonstration_for(group, policy, task, args)}
     play(shown, policy, args, demonstrate=True)
     add_rewards(shown, task, iteration, args)
     for group, demonstration in zip(failed, shown, strict=True):
-        if demonstration.total_reward > max(episode.total_reward for episode in group):
+        best = max((episode.total_reward for episode in group if episode.is_scored), default=math.inf)
+        if demonstration.total_reward > best:
             group[-1] = demonstration
+
+
+def demonstration_for(group: list[Episode], policy: "Policy", task: "Task", args: Args) -> str | None:
+    """A bare answer would teach a model that reasons to skip its reasoning, so such a model is never shown one."""
+    given = group[0].columns.get("demonstration")
+    if args.env_id:
+        return None if policy.thinks and "</think>" not in str(given) else given
+    if not task.wants_bare_answers or policy.thinks:
+        return given
+    said = [message["content"] for episode in group for message in episode.messages]
+    if FINAL_MARK.search(" ".join([args.system_prompt or "", *said])):
+        return None
+    return answer_text(group[0].columns["answer"])
 
 
 # ===================================================== Advantages =====================================================
 
 
 def zscore_advantages(returns: np.ndarray, divide: bool) -> np.ndarray:
-    """A = (return - mean) / standard deviation, within one group (K,). A group that ties, up to rounding, gets 0."""
-    centred, spread = returns - returns.mean(), returns.std()
-    if spread <= 1e-10 * np.abs(returns).max():
+    """A = (return - mean) / standard deviation, within one group (K,). A group that ties, up to rounding, gets 0.
+
+    An episode that no reward scored has NaN as its return. It gets 0, and has no part in the others' advantages.
+    """
+    scored = returns[~np.isnan(returns)]
+    if len(scored) == 0 or scored.std() <= 1e-10 * np.abs(scored).max():
         return np.zeros_like(returns)
-    return centred / spread if divide else centred
+    centred = np.nan_to_num(returns - scored.mean())
+    return centred / scored.std() if divide else centred
 
 
 def weighted_turns(groups: list[list[Episode]], args: Args) -> list[Turn]:
@@ -354,7 +386,7 @@ def piece_loss(
         log_q = anchor - new.log_probs
         terms["reference_kl"] = log_q.expm1() - log_q
         loss = loss + args.kl_coef * terms["reference_kl"]
-    if args.ent_coef:
+    if new.entropy is not None:
         loss = loss - args.ent_coef * new.entropy.clamp(max=MAX_ENTROPY)
     return (weights * loss).sum(), {name: (weights * term).sum().item() for name, term in terms.items()}
 
@@ -406,11 +438,14 @@ def group_metrics(group: list[Episode]) -> dict[str, float]:
 # ====================================================== Networks ======================================================
 
 
+BASE_CHECKSUM = "base_checksum.txt"  # in an adapter's folder
+
+
 class Scores(NamedTuple):
     """Of the tokens of N completions. Past a completion's end, all three are 0."""
 
     log_probs: Tensor  # (N, T)
-    entropy: Tensor  # (N, T)
+    entropy: Tensor | None  # (N, T), only with --ent-coef
     real: Tensor  # (N, T)
 
 
@@ -419,27 +454,41 @@ class Policy(nn.Module):
 
     def __init__(self, args: Args) -> None:
         super().__init__()
-        self.temperature, self.max_new_tokens = args.temperature, args.max_new_tokens
+        self.temperature, self.max_new_tokens, self.ent_coef = args.temperature, args.max_new_tokens, args.ent_coef
         self.device = torch.device("cuda" if args.cuda else "cpu")
         self.autocast = partial(torch.autocast, self.device.type, torch.bfloat16, enabled=args.dtype == "bfloat16")
         try:
-            model, self.tokenizer = load_model(args)
+            model, self.tokenizer, self.checksums = load_model(args)
         except Exception as error:
             advice = '. Install the extra: pip install ".[language]"' if isinstance(error, ImportError) else ""
             raise UsageError(f"cannot load --model {args.model}: {error}{advice}") from None
         self.model = model.to(self.device).eval()  # with no dropout, which would make two passes differ
         self.context = getattr(model.config.get_text_config(), "max_position_embeddings", math.inf)
         self.recurrent_layers = recurrent_layers(model)
-        self.end_tokens = end_tokens(model, self.tokenizer)
+        self.controls = control_tokens(self.tokenizer)
+        self.end_tokens = end_tokens(model, self.tokenizer, self.controls)
         model.generation_config.eos_token_id = self.end_tokens  # for whoever uses the saved model
         set_chat_template(self.tokenizer, args)
+        self.thinks = thinks(self.tokenizer)
 
-    def encode(self, messages: list[Message]) -> Tokens:
-        """Control tokens that were typed into a message stay text."""
-        if self.tokenizer.chat_template:
-            return tuple(self.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"])
-        text = "\n".join(message["content"] for message in messages)
-        return tuple(self.tokenizer.encode(text, split_special_tokens=True))
+    def encode(self, messages: list[Message], written: Collection[int] = ()) -> Tokens:
+        """Control tokens that were typed into a message stay text. Those that the model has `written` stay tokens."""
+        from transformers.utils.chat_template_utils import mark_control_tokens
+
+        template, start = self.tokenizer.chat_template, []
+        if not template:
+            template, start = PLAIN_TEXT, self.tokenizer.encode("")
+        elif fault := template_fault(self.tokenizer, messages):
+            raise UsageError(f"a chat does not suit the model's chat template: {fault}")
+        chat = []
+        for message in messages:
+            own = written if message["role"] == "assistant" else ()
+            typed = [pattern for token, pattern in self.controls.items() if token not in own]
+            chat.append(mark_control_tokens(message, re.compile("|".join(typed) or "(?!)")))
+        text = self.tokenizer.apply_chat_template(
+            chat, chat_template=template, add_generation_prompt=True, tokenize=False
+        )
+        return *start, *self.tokenizer.encode(text, add_special_tokens=False, sanitize_control_tokens=True)
 
     def decode(self, completion: Tokens) -> str:
         """Without the end token, but with any other special one, such as </think>."""
@@ -460,7 +509,10 @@ class Policy(nn.Module):
         inputs = {"attention_mask": mask, "position_ids": positions, "cache": cache}
         with self.autocast():
             output = self.model(input_ids=tokens, **inputs, use_cache=True, logits_to_keep=keep)
-        return (output.logits[:, -keep:].float() / self.temperature).log_softmax(-1), output.cache
+        logits = output.logits[:, -keep:].float()
+        if self.temperature != 1:  # each pass over the vocabulary is dear
+            logits = logits / self.temperature
+        return logits.log_softmax(-1), output.cache
 
     def padded(self, sequences: Sequence[Tokens], side: str) -> tuple[Tensor, Tensor]:
         """Tokens, and a mask that is 0 on the padding."""
@@ -506,14 +558,18 @@ class Policy(nn.Module):
         whole_mask = nn.functional.pad(mask[rows], (0, later), value=1)
         if any(self.recurrent_layers) or not later:  # a recurrent state is overwritten in place, so cannot be shared
             whole = torch.cat([tokens[rows], completions[:, :-1]], 1)
-            log_probs = self.predict(whole, whole_mask, None, keep=later + 1)[0]
+            parts = [self.predict(whole, whole_mask, None, keep=later + 1)[0]]
         else:
             first, cache = self.predict(tokens, mask, None, keep=1)
             cache.reorder_cache(torch.tensor(rows, device=self.device))
-            log_probs = torch.cat([first[rows], self.predict(completions[:, :-1], whole_mask, cache, keep=later)[0]], 1)
-        chosen = log_probs.gather(-1, completions[..., None])[..., 0]
-        entropy = -(log_probs.exp() * log_probs).sum(-1)
-        return Scores((chosen * real)[copies], (entropy * real)[copies], real[copies])
+            parts = [first[rows], self.predict(completions[:, :-1], whole_mask, cache, keep=later)[0]]
+        targets = completions[..., None].split([part.shape[1] for part in parts], dim=1)
+        chosen = torch.cat([part.gather(-1, target)[..., 0] for part, target in zip(parts, targets, strict=True)], 1)
+        entropy = None
+        if self.ent_coef:
+            entropy = torch.cat([-(part.exp() * part).sum(-1) for part in parts], 1)
+            entropy = (entropy * real)[copies]
+        return Scores((chosen * real)[copies], entropy, real[copies])
 
     def sampling_size(self, turns: list[Turn]) -> float:
         return len(turns) * (len(turns[-1].prompt) + self.max_new_tokens)
@@ -538,9 +594,11 @@ class Policy(nn.Module):
     def state_dict(self) -> dict[str, Any]:  # type: ignore[override]
         """A checkpoint leaves out what is frozen, which --model still has."""
         weights = {name: parameter.detach() for name, parameter in self.trained().items()}
-        return weights | {"chat_template": self.tokenizer.chat_template}
+        return weights | {"chat_template": self.tokenizer.chat_template, "checksums": self.checksums}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:  # type: ignore[override]
+        if state.get("checksums", self.checksums) != self.checksums:
+            raise UsageError("--model has other weights than the run started from: give the place of those as --model")
         for name, parameter in self.trained().items():
             if name not in state or state[name].shape != parameter.shape:
                 raise UsageError(f"the saved run does not fit this --model or --lora-rank, at {name}")
@@ -552,8 +610,12 @@ class Policy(nn.Module):
         if hasattr(self.model, "merge_and_unload"):
             self.model.save_pretrained(folder / "adapter")
             self.tokenizer.save_pretrained(folder / "adapter")
-            self.model = self.model.to("cpu", torch.float32).merge_and_unload()
+            (folder / "adapter" / BASE_CHECKSUM).write_text(self.checksums[0], "utf-8")
+            self.model = merged(self.model.to("cpu", torch.float32))
+        generation = self.model.generation_config
+        self.model.generation_config = type(generation)()  # `save_pretrained` refuses many that load and work
         self.model.save_pretrained(folder / "model")
+        generation.to_json_file(folder / "model/generation_config.json")
         self.tokenizer.save_pretrained(folder / "model")
 
 
@@ -572,8 +634,11 @@ def choose(probabilities: Tensor, noises: list[Any]) -> list[int]:
     return torch.searchsorted(cumulative, draws * cumulative[:, -1:])[:, 0].tolist()
 
 
-def load_model(args: Args) -> tuple[Any, Any]:
-    """The model and its tokenizer. What is trained is in float32, since bfloat16 would round small updates away."""
+def load_model(args: Args) -> tuple[Any, Any, list[str]]:
+    """The model, its tokenizer, and the checksums of the base and of any adapter that was loaded.
+
+    What is trained is in float32, since bfloat16 would round small updates away.
+    """
     import peft
     import transformers
 
@@ -581,24 +646,54 @@ def load_model(args: Args) -> tuple[Any, Any]:
     base = str(peft.PeftConfig.from_pretrained(args.model).base_model_name_or_path) if is_adapter else args.model
     if Path(base).exists():  # an adapter names its base, and must find it from any working directory
         base = str(Path(base).resolve())
-    model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-        base, dtype=args.dtype if args.lora_rank else "float32"
-    )
+    dtype = args.dtype if args.lora_rank else "float32"
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=dtype)
     model.config.use_cache = model.generation_config.use_cache = True  # Trainer saves these as false
+    checksums = [checksum(model)]
     if is_adapter:
-        model = peft.PeftModel.from_pretrained(model, args.model, is_trainable=True)
+        noted = Path(args.model, BASE_CHECKSUM)
+        if noted.exists() and noted.read_text("utf-8") != checksums[0]:
+            raise ValueError(f"it was trained on other weights than {base} has: name those in its adapter_config.json")
+        head = model.get_output_embeddings()
+        head.weight = nn.Parameter(head.weight.clone())  # or a merge into it would change tied embeddings too
+        model = peft.PeftModel.from_pretrained(model, args.model, is_trainable=True, strict_adapter_check="error")
+        checksums.append(checksum(model))
         if not args.lora_rank:
-            model = model.merge_and_unload().requires_grad_(True)
+            model = merged(model).requires_grad_(True)
         elif args.lora_rank != model.peft_config["default"].r:
             raise ValueError(f"to go on training this adapter, give --lora-rank {model.peft_config['default'].r}")
     elif args.lora_rank:
         lora = peft.LoraConfig(r=args.lora_rank, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
-        model = peft.get_peft_model(model, lora)
+        if all(recurrent_layers(model)):  # a state-space kernel reads this layer's weight, and would skip its adapter
+            lora.exclude_modules = ["out_proj"]
+        try:
+            model = peft.get_peft_model(model, lora)
+        except ValueError as error:
+            raise ValueError(f"LoRA does not suit it, so give --lora-rank 0. {error}") from None
     model.get_input_embeddings().requires_grad_(False)
 
     has_tokenizer = not is_adapter or transformers.utils.has_file(args.model, "tokenizer_config.json")
     source = args.model if has_tokenizer else base
-    return model, transformers.AutoTokenizer.from_pretrained(source, sanitize_control_tokens=True)
+    return model, transformers.AutoTokenizer.from_pretrained(source, sanitize_control_tokens=True), checksums
+
+
+def checksum(model: nn.Module) -> str:
+    """Of the weights as bfloat16 rounds them, so that it is the same under either --dtype."""
+    rounded = (parameter.detach().bfloat16().flatten().view(torch.uint8) for parameter in model.parameters())
+    return f"{sum(zlib.crc32(each.numpy().data) for each in rounded):x}"
+
+
+def merged(adapted: Any) -> Any:
+    """The model with its adapter added in. Its head and embeddings are tied again if they are still the same."""
+    was_tied = getattr(adapted.config, "tie_word_embeddings", False)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*tie_word_embeddings")
+        model = adapted.merge_and_unload()
+    head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
+    if was_tied and torch.equal(head.weight, embeddings.weight):
+        head.weight = embeddings.weight
+        model.config.tie_word_embeddings = True
+    return model
 
 
 def recurrent_layers(model: Any) -> list[bool]:
@@ -608,23 +703,45 @@ def recurrent_layers(model: Any) -> list[bool]:
     return [hasattr(layer, "recurrent_states") for layer in DynamicCache(config=model.config).layers]
 
 
-def end_tokens(model: Any, tokenizer: Any) -> list[int]:
-    """Those of the tokenizer and of the generation config. The first is the one that the template ends a reply with."""
-    listed = np.atleast_1d(model.generation_config.eos_token_id).tolist()
-    tokens = [token for token in [tokenizer.eos_token_id, *listed] if token is not None]
-    if not tokens:
-        raise UsageError("neither the model's tokenizer nor its generation config has an end token")
+def control_tokens(tokenizer: Any) -> dict[int, str]:
+    """A pattern for each special token, and for each other added one that the template writes, such as <think>."""
+    template = str(tokenizer.chat_template or "")
+    added = {token: each for token, each in tokenizer.added_tokens_decoder.items() if each.content.strip()}
+    return {token: re.escape(each.content) for token, each in added.items() if each.special or each.content in template}
+
+
+def end_tokens(model: Any, tokenizer: Any, controls: Collection[int]) -> list[int]:
+    """The token that the template ends a reply with, then those of the tokenizer and of the generation config."""
+    tokens = []
     if tokenizer.chat_template:
-        chat = [{"role": "user", "content": "1"}, {"role": "assistant", "content": "2"}]
-        ending = tokenizer.apply_chat_template(chat, tokenize=False).rpartition("2")[2]
-        tokens = [token for token in tokenizer.encode(ending, add_special_tokens=False) if token in tokens] + tokens
+        chat = [{"role": "user", "content": "1"}, {"role": "assistant", "content": "My reply"}]
+        for later in [], chat[:1]:  # in some templates, only the next message's role ends a reply
+            ending = tokenizer.apply_chat_template(chat + later, tokenize=False).rpartition("My reply")[2]
+            tokens += tokenizer.encode(ending, add_special_tokens=False)
+    tokens = [token for token in tokens if token in controls and token != tokenizer.unk_token_id][:1]
+    tokens += [tokenizer.eos_token_id, *np.atleast_1d(model.generation_config.eos_token_id).tolist()]
+    tokens = [token for token in tokens if token is not None]
+    if not tokens:
+        raise UsageError("neither the model's chat template, tokenizer nor generation config has an end token")
     return distinct(tokens)[0]
 
 
+PLAIN_TEXT = "{{ messages | map(attribute='content') | join('\\n') }}"  # for a model with no chat template
 MARK = "{#- settings of grpo_language.py -#}"
 ADD_SYSTEM = """{%- if messages[0].role != 'system' -%}
 {%- set messages = [{'role': 'system', 'content': SYSTEM}] + messages -%}
 {%- endif -%}"""
+FOLD_ROLES = """{%- set folded = namespace(chat=messages[:1]) -%}
+{%- for message in messages[1:] -%}
+{%- set folds = message.role in LACKING or (message.role == 'user' and messages[loop.index0].role in LACKING) -%}
+{%- if folds and folded.chat[-1].role == 'user' -%}
+{%- set content = folded.chat[-1].content ~ '\\n\\n' ~ message.content -%}
+{%- set folded.chat = folded.chat[:-1] + [{'role': 'user', 'content': content}] -%}
+{%- else -%}
+{%- set folded.chat = folded.chat + [{'role': 'user', 'content': message.content} if folds else message] -%}
+{%- endif -%}
+{%- endfor -%}
+{%- set messages = messages if messages | selectattr('tool_calls') | list else folded.chat -%}"""
 FOLD_SYSTEM = """{%- if messages[0].role == 'system' -%}
 {%- set opening = messages[0].content ~ '\\n\\n' if messages[0].content else '' -%}
 {%- set messages = [{'role': 'user', 'content': opening ~ messages[1].content}] + messages[2:] -%}
@@ -632,7 +749,10 @@ FOLD_SYSTEM = """{%- if messages[0].role == 'system' -%}
 
 
 def set_chat_template(tokenizer: Any, args: Args) -> None:
-    """Write the system prompt, --template-kwargs and any date into the template, which is saved with the model."""
+    """Write the system prompt, --template-kwargs and any date into the template, which is saved with the model.
+
+    A message whose role the template lacks becomes the user's, and joins any user's message beside it.
+    """
     keywords = json_object(args.template_kwargs, "--template-kwargs")
     if not tokenizer.chat_template:
         if args.system_prompt or keywords:
@@ -647,19 +767,40 @@ def set_chat_template(tokenizer: Any, args: Args) -> None:
         lines.append(f"{{%- set {name} = {name} | default({value!r}) -%}}")
     if args.system_prompt or (args.system_prompt == "" and MARK not in template):  # a trained model keeps its own
         lines.append(ADD_SYSTEM.replace("SYSTEM", repr(args.system_prompt)))
-    if not has_system_role(tokenizer):
+    has_system = takes_roles(tokenizer, "system", "user")
+    opening = ["system", "user", "assistant"] if has_system else ["user", "assistant"]
+    lacking = [role for role in ("system", "developer", "tool") if not takes_roles(tokenizer, *opening, role, role)]
+    if lacking:
+        lines.append(FOLD_ROLES.replace("LACKING", repr(lacking)))
+    if not has_system:
         lines.append(FOLD_SYSTEM)
     tokenizer.chat_template = "\n".join([*lines, template])
 
 
-def has_system_role(tokenizer: Any) -> bool:
+def takes_roles(tokenizer: Any, *roles: str) -> bool:
+    return not template_fault(tokenizer, [{"role": role} for role in roles])
+
+
+def template_fault(tokenizer: Any, messages: list[Message]) -> str | None:
+    """Why the model would not see all of a chat. A template may rewrite only the model's own earlier replies."""
     from jinja2 import TemplateError
 
-    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hello"}]
+    numbered = [message | {"content": f"Message {place}."} for place, message in enumerate(messages)]
     try:
-        return "Be brief." in tokenizer.apply_chat_template(chat, tokenize=False)
-    except TemplateError:
+        text = tokenizer.apply_chat_template(numbered, tokenize=False, add_generation_prompt=True)
+    except TemplateError as error:
+        return repr(error)
+    lost = [each["role"] for each in numbered if each["role"] != "assistant" and each["content"] not in text]
+    return f"it drops a {lost[0]} message" if lost else None
+
+
+def thinks(tokenizer: Any) -> bool:
+    """Whether the template has a place for thoughts, and leaves it open for the reply."""
+    if not re.search("</think>|thinking|reasoning", tokenizer.chat_template or ""):
         return False
+    chat = [{"role": "user", "content": "1"}]
+    prompt = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+    return not prompt.rstrip().endswith("</think>")
 
 
 # ===================================================== Processes ======================================================
@@ -720,12 +861,17 @@ class Task:
     training_seeds: list[int]  # one for each group of the run
     test_seeds: list[int]
     rewards: dict[str, Callable]
+    wants_bare_answers: bool = False
     envs: list[gym.Env] = field(default_factory=list)
 
     def start(self, seeds: Sequence[int]) -> list[Episode]:
         while len(self.envs) < len(seeds):
             self.envs.append(self.make_env())
-        return list(map(Episode, self.envs, seeds))
+        episodes = list(map(Episode, self.envs, seeds))
+        starts = {episode.seed: episode.messages for episode in episodes}
+        if any(episode.messages != starts[episode.seed] for episode in episodes):
+            raise UsageError("a group's episodes must share a start, but this env ignores its seed: use self.np_random")
+        return episodes
 
     def close(self) -> None:
         for env in self.envs:
@@ -734,6 +880,7 @@ class Task:
 
 
 def make_task(args: Args) -> Task:
+    seed_global_generators(args.seed)  # for a module that draws from these
     rewards: dict[str, Any] = load_rewards(args)
     iterations = 0 if args.evaluate else args.iterations
     if args.env_id:
@@ -750,19 +897,22 @@ def make_task(args: Args) -> Task:
         if "reward" in module and not rewards:
             rewards = {"task": partial(module_reward, module["reward"])}
     problems = training + test
+    wants_bare_answers = False
     if not rewards:
         rewards = {"answer": answer_reward}
-        for place, row in problems:
-            if answer_text(row.get("answer")) is None:
-                raise UsageError(f'{place} needs text as its "answer", unless you give --rewards. It has {row!r:.300}')
+        check_answers(problems)
+        worked = [row for _, row in problems if row.get("demonstration") or FINAL_MARK.search(str(row["answer"]))]
+        wants_bare_answers = not worked
     seeds = list(range(len(problems)))
-    return Task(partial(Questions, problems), seeds[: len(training)], seeds[len(training) :], rewards)
+    training_seeds, test_seeds = seeds[: len(training)], seeds[len(training) :]
+    return Task(partial(Questions, problems), training_seeds, test_seeds, rewards, wants_bare_answers)
 
 
 def make_env(args: Args) -> gym.Env:
     """The env of --env-id. Add your own wrappers here."""
     env_id, keywords = str(args.env_id), json_object(args.env_kwargs, "--env-kwargs")
     module_name, _, name = env_id.partition(":")
+    seed_global_generators(args.seed)  # what a constructor draws from these differs between runs, and not within one
     try:
         if env_id == "calculator":
             return Calculator(**keywords)
@@ -792,24 +942,30 @@ def is_chat(messages: Any) -> bool:
 
 def check_problems(task: Task, policy: Policy, args: Args) -> None:
     """Before any training, refuse a problem that the model cannot read, or has no room to get right."""
-    from jinja2 import TemplateError
-
-    answer_lengths = {}
+    lengths = {}
     for seed in task.test_seeds[:1] if args.env_id else task.training_seeds + task.test_seeds:  # a reset may be slow
-        (episode,) = task.start([seed])
+        episode, _ = task.start([seed, seed])  # which must start alike
         place = episode.env.problems[seed].place if isinstance(episode.env, Questions) else f"--env-id {args.env_id}"
         try:
             prompt = policy.encode(episode.messages)
-        except TemplateError as error:
-            raise UsageError(f"{place} does not suit the model's chat template: {error}") from None
+        except UsageError as error:
+            raise UsageError(f"{place}: {error}") from None
         if not prompt or not policy.has_room(prompt):
             sizes = f"its prompt has {len(prompt)} tokens, and --max-new-tokens is {args.max_new_tokens}"
             raise UsageError(f"{place} does not fit the model's context of {policy.context}: {sizes}")
         if answer_reward in task.rewards.values():
-            answer_lengths[place] = len(policy.as_completion(str(answer_text(episode.columns["answer"]))))
-    for place, needed in sorted(answer_lengths.items(), key=lambda item: -item[1]):
-        if needed > args.max_new_tokens:
-            raise UsageError(f"{place} has an answer that needs --max-new-tokens {needed} or more")
+            answer = final_answer(str(answer_text(episode.columns["answer"])))
+            lengths[f"{place} has an answer"] = len(policy.as_completion(answer))
+        demonstration = demonstration_for([episode], policy, task, args)
+        if demonstration and args.demonstrations and task.training_seeds:
+            lengths[f"{place} has a demonstration"] = len(policy.as_completion(demonstration))
+    for what, length in sorted(lengths.items(), key=lambda item: -item[1]):
+        check_length(what, length, args)
+
+
+def check_length(what: str, length: int, args: Args) -> None:
+    if length > args.max_new_tokens:
+        raise UsageError(f"{what} that needs --max-new-tokens {length} or more")
 
 
 def make_seeds(use: str, count: int, *entropy: int) -> list[int]:
@@ -827,6 +983,9 @@ def seed_global_generators(seed: int) -> None:
 # ====================================================== Problems ======================================================
 
 
+TEXT_COLUMNS = "prompt", "answer", "demonstration"
+
+
 class Problem(NamedTuple):
     place: str  # where it comes from, for messages
     row: Row
@@ -841,7 +1000,7 @@ class Questions(gym.Env):
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         row = self.problems[seed].row
         self.answer = row.get("answer")
-        return row["prompt"], row | {"demonstration": answer_text(row.get("demonstration") or self.answer)}
+        return row["prompt"], row | {"demonstration": answer_text(row.get("demonstration"))}
 
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
         is_known = answer_text(self.answer) is not None
@@ -858,13 +1017,32 @@ def prompt_key(row: Row) -> str:
     return prompt if isinstance(prompt, str) else "\n".join(str(message["content"]) for message in prompt)
 
 
+def untested(test: list[Problem]) -> Callable[[Row], bool]:
+    """Whether a row's prompt is none of the test set's, even with other spacing, or with a system message left out."""
+    tested = {system_and_rest(problem.row) for problem in test}
+    rests = {rest for _, rest in tested}
+
+    def is_untested(row: Row) -> bool:
+        system, rest = system_and_rest(row)
+        return not tested & {(system, rest), ("", rest)} if system else rest not in rests
+
+    return is_untested
+
+
+def system_and_rest(row: Row) -> tuple[str, str]:
+    messages = as_messages(row["prompt"])
+    texts = [" ".join(message["content"].split()) for message in messages]
+    system = texts.pop(0) if messages[0]["role"] == "system" else ""
+    return system, "\n".join(texts)
+
+
 def split_file(iterations: int, test: list[Problem] | None, args: Args) -> tuple[list[Problem], list[Problem]]:
     """A problem for each group of the run, in shuffled passes over the file, and the test set."""
     needed = iterations * args.n_groups
     problems = read_problems(args.task) if needed or test is None else []
     test = test or [problem for problem in problems if is_held_out(problem.row)]
-    tested = {prompt_key(problem.row) for problem in test}
-    problems = [problem for problem in problems if prompt_key(problem.row) not in tested]
+    is_untested = untested(test)
+    problems = [problem for problem in problems if is_untested(problem.row)]
     if not test or (needed and not problems):
         raise UsageError(
             f"{args.task} needs more prompts, or another --test-file: no prompt is both trained and tested"
@@ -880,27 +1058,33 @@ def draw_problems(
     draw: Callable, iterations: int, test: list[Problem] | None, args: Args
 ) -> tuple[list[Problem], list[Problem]]:
     """A problem for each group of the run, and the test set, which is the same for every seed."""
-    tested = {prompt_key(problem.row) for problem in test or []}
 
-    def next_problem(rng: random.Random, held_out: bool) -> Problem:
+    def next_problem(rng: random.Random, is_wanted: Callable[[Row], bool]) -> Problem:
         for _ in range(1000):
-            pair = draw(rng)
-            if not (isinstance(pair, tuple | list) and len(pair) == 2):
-                raise UsageError(f"{args.task}: problem(rng) must return (prompt, answer), and gave {pair!r}")
-            problem = checked(f"{args.task}'s problem {pair[0]!r:.60}", {"prompt": pair[0], "answer": pair[1]})
-            if held_out == (prompt_key(problem.row) in tested if tested else is_held_out(problem.row)):
+            drawn = draw(rng)
+            if not (isinstance(drawn, tuple | list) and len(drawn) in (2, 3)):
+                forms = "(prompt, answer) or (prompt, answer, demonstration)"
+                raise UsageError(f"{args.task}: problem(rng) must return {forms}, and gave {drawn!r}")
+            row = dict(zip(TEXT_COLUMNS, drawn, strict=False))
+            problem = checked(f"{args.task}'s problem {drawn[0]!r:.60}", row)
+            if is_wanted(row):
                 return problem
         raise UsageError(f"{args.task} has too few different prompts to train on some and hold out others")
+
+    if test is None:
+        rng = random.Random(0)
+        held_out = [next_problem(rng, is_held_out) for _ in range(20 * args.eval_episodes)]
+        different = {prompt_key(problem.row): problem for problem in held_out}
+        test = list(different.values())[: args.eval_episodes]
+    is_untested = untested(test)
+
+    def is_for_training(row: Row) -> bool:
+        return is_untested(row) and bool(args.test_file or not is_held_out(row))
 
     training = []
     for iteration in range(iterations):
         rng = random.Random(f"{args.seed} {iteration}")
-        training += [next_problem(rng, held_out=False) for _ in range(args.n_groups)]
-    if test is None:
-        rng = random.Random(0)
-        drawn = [next_problem(rng, held_out=True) for _ in range(20 * args.eval_episodes)]
-        different = {prompt_key(problem.row): problem for problem in drawn}
-        test = list(different.values())[: args.eval_episodes]
+        training += [next_problem(rng, is_for_training) for _ in range(args.n_groups)]
     return training, test
 
 
@@ -928,21 +1112,29 @@ def read_json_lines(path: Path) -> Iterator[tuple[str, Any]]:
                 raise ValueError(f"line {number} is not JSON: {error.msg}") from None
 
 
-def read_table(path: Path) -> Iterator[tuple[str, Any]]:
-    from datasets import Dataset
-    from pandas.errors import ParserWarning  # of a first row with too many fields, whose last ones would be dropped
+def read_csv(path: Path) -> Iterator[tuple[str, Any]]:
+    import pandas
 
-    with tempfile.TemporaryDirectory() as cache, warnings.catch_warnings(action="error", category=ParserWarning):
-        if path.suffix.lower() == ".csv":
-            as_text = dict.fromkeys(["prompt", "answer", "demonstration"], str)
-            table = Dataset.from_csv(str(path), cache_dir=cache, converters=as_text, na_filter=False, index_col=False)
-        else:
-            table = Dataset.from_parquet(str(path), cache_dir=cache)
-        for number, row in enumerate(table.to_list(), 1):
-            yield f"row {number}", row
+    as_text = dict.fromkeys([*TEXT_COLUMNS, "question"], "string")
+    blanks = {"keep_default_na": False, "na_values": [""], "dtype_backend": "numpy_nullable"}  # only they become None
+    with warnings.catch_warnings(action="error", category=pandas.errors.ParserWarning):  # of fields that it would drop
+        table = pandas.read_csv(path, dtype=as_text, index_col=False, low_memory=False, **blanks)
+    for number, row in enumerate(table.to_dict("records"), 1):
+        if re.match(r"""\[\{.*["']role["']: """, str(row.get("prompt")), re.DOTALL):
+            raise ValueError(f"row {number} has chat messages, which a CSV turns into mere text")
+        yield f"row {number}", row
 
 
-READERS = {".jsonl": read_json_lines, ".json": read_json_lines, ".csv": read_table, ".parquet": read_table}
+def read_parquet(path: Path) -> Iterator[tuple[str, Any]]:
+    from pyarrow.parquet import ParquetFile
+
+    for number, row in enumerate(ParquetFile(path).read().to_pylist(), 1):
+        yield f"row {number}", row
+
+
+READERS = {".jsonl": read_json_lines, ".json": read_json_lines, ".csv": read_csv, ".parquet": read_parquet}
+FORMATS = """A .csv file is UTF-8, with its header on the first line, and commas between fields, not semicolons or tabs.
+A .jsonl file is UTF-8, with one object on each line. It can hold chat messages, as can a .parquet file."""
 
 
 def read_problems(name: str) -> list[Problem]:
@@ -952,40 +1144,67 @@ def read_problems(name: str) -> list[Problem]:
     try:
         rows = list(READERS[path.suffix.lower()](path))
     except Exception as error:
-        raise UsageError(f"cannot read {name}: {error.__cause__ or error}") from None
+        raise UsageError(f"cannot read {name}: {str(error).strip()}\n{FORMATS}") from None
     if not rows:
         raise UsageError(f"{name} has no rows")
     return [checked(f"{name}, {place}", row) for place, row in rows]
 
 
 def checked(place: str, row: Any) -> Problem:
-    prompt = row.get("prompt") if isinstance(row, dict) else None
+    if isinstance(row, dict) and "question" in row:  # as GSM8K names it
+        row.setdefault("prompt", row["question"])
+    if not (isinstance(row, dict) and "prompt" in row):
+        raise UsageError(f'{place} needs a "prompt" column, named just so. It has {row!r:.300}\n{FORMATS}')
+    prompt = row["prompt"]
     is_text = isinstance(prompt, str) and prompt.strip()
-    if not (is_text or (is_chat(prompt) and row["prompt"][-1]["role"] != "assistant")):
+    if not (is_text or (is_chat(prompt) and prompt[-1]["role"] != "assistant")):
         kinds = f'text, or messages that await a reply, each with text as its "content" and a "role" from {ROLES}'
         raise UsageError(f'{place} needs a "prompt": {kinds}. It has {row!r:.300}')
     return Problem(place, row)
 
 
+def check_answers(problems: list[Problem]) -> None:
+    """For the default reward."""
+    for place, row in problems:
+        if answer_text(row.get("answer")) is None:
+            raise UsageError(f'{place} needs text as its "answer", unless you give --rewards. It has {row!r:.300}')
+        demonstration = answer_text(row.get("demonstration"))
+        if demonstration and credit(demonstration, row["answer"]) < 1:
+            raise UsageError(f"{place} has a demonstration that is not right: end it with #### and the answer")
+
+
 # ====================================================== Rewards =======================================================
 
 
+FINAL_MARK = re.compile(r"</?think>|\\boxed|####")  # a sign that working comes before the answer
+NUMBER = re.compile(r"-?(0|[1-9]\d*|[1-9]\d{0,2}(,\d{3})+)(\.\d+)?")  # so 007 is text
+
+
 def add_rewards(episodes: list[Episode], task: Task, iteration: int, args: Args) -> None:
-    """Call each reward function once for all episodes, as TRL does. None means that it does not apply."""
+    """Call each reward function once for all episodes, as TRL does. None or NaN means that it does not apply."""
     keywords = reward_keywords(episodes, iteration, args)
     for name, function in task.rewards.items() if episodes else ():
         values = function(**keywords)
         if inspect.iscoroutine(values):
-            values = asyncio.run(values)
+            values = asyncio.run_coroutine_threadsafe(values, event_loop()).result()
         if not hasattr(values, "__len__") or len(values) != len(episodes):
             raise RunError(f"the reward {name} must return a list of {len(episodes)} numbers, and gave {values!r}")
         for episode, value in zip(episodes, values, strict=True):
-            if value is not None:
+            if value is not None and not math.isnan(float(value)):
                 episode.rewards[name] = float(value)
     for episode in episodes:
-        if not math.isfinite(episode.total_reward):
+        episode.is_scored = bool(args.env_id or episode.rewards)
+        if episode.is_scored and not math.isfinite(episode.total_reward):
             rewards = {"env": episode.env_reward} | episode.rewards
             raise RunError(f"NaN or infinite reward in {rewards}, for {episode.messages}")
+
+
+@lru_cache
+def event_loop() -> asyncio.AbstractEventLoop:
+    """One for all calls, since a client is bound to it, and in a thread, since a notebook runs a loop of its own."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
 
 
 def reward_keywords(episodes: list[Episode], iteration: int, args: Args) -> dict[str, Any]:
@@ -1008,7 +1227,7 @@ def reward_keywords(episodes: list[Episode], iteration: int, args: Args) -> dict
         replies = episode.messages[len(as_messages(prompt)) :]
         is_text = isinstance(prompt, str) and not args.env_id
         keywords["completions"].append(replies[0]["content"] if is_text else replies)
-    keywords["completion_ids"] = [[token for turn in each.turns for token in turn.completion] for each in episodes]
+    keywords["completion_ids"] = [episode.tokens for episode in episodes]
     keywords["completion_cut"] = [episode.cut for episode in episodes]
     keywords["trainer_state"] = TrainerState(global_step=iteration, max_steps=args.iterations)
     return keywords | {"log_metric": log_metric, "log_extra": log_extra}
@@ -1030,7 +1249,7 @@ def text_of(completion: str | list[Message]) -> str:
 
 
 def module_reward(reward: Callable, completions: list[Any], answer: list[Any], **_: Any) -> list[float]:
-    return [float(reward(text_of(completion), right)) for completion, right in zip(completions, answer, strict=True)]
+    return [reward(text_of(completion), right) for completion, right in zip(completions, answer, strict=True)]
 
 
 def answer_reward(completions: list[Any], answer: list[Any], completion_cut: list[bool], **_: Any) -> list[float]:
@@ -1040,24 +1259,46 @@ def answer_reward(completions: list[Any], answer: list[Any], completion_cut: lis
 
 
 def credit(completion: str, answer: Any) -> float:
-    """1 for exactly the answer. Text must match, but for spacing and a last full stop, and otherwise earns 0.
+    """1 for the same final answer, and otherwise 0.
 
     Whole numbers in a list may have any punctuation, and earn the share of the words that are in their right place.
     """
+    written = final_answer(completion)
+    if comparable(written) == comparable(final_answer(str(answer_text(answer)))):
+        return 1.0
     if not isinstance(answer, list):
-        written, right = (text.strip().removesuffix(".").split() for text in (completion, str(answer)))
-        return float(written == right)
-    words = re.findall(r"(?:(?<!\w)-)?\w+", completion)
-    preamble = len(re.findall(r"\w+", re.split(r"\w*\d", completion)[0]))
-    in_place = sum(word == str(number) for word, number in zip(words[preamble:], answer, strict=False))
+        return 0.0
+    words = re.findall(r"(?:(?<![\w.])-?\.?)?\w+(?:\.\d+)*", written)
+    preamble = len(re.findall(r"\w+", re.split(r"\w*\d", written)[0]))
+    in_place = sum(comparable(word) == [number] for word, number in zip(words[preamble:], answer, strict=False))
     return in_place / max(len(words), len(answer))
+
+
+def final_answer(text: str) -> str:
+    """What follows </think>, and of that what follows ####, and of that what the last \\boxed{} holds."""
+    text = text.replace("\N{MINUS SIGN}", "-").replace("\N{EN DASH}", "-")
+    text = text.rpartition("</think>")[2].rpartition("####")[2]
+    _, box, inside = text.rpartition("\\boxed{")
+    depths = list(accumulate((character == "{") - (character == "}") for character in inside))
+    if box and -1 in depths:
+        text = inside[: depths.index(-1)]
+    return text.strip()
+
+
+def comparable(text: str) -> list[Any]:
+    """Its words, without a last full stop, and with numbers and truth values however they are spelled."""
+    words = unicodedata.normalize("NFC", text).removesuffix(".").split()
+    words = [word.lower() if word.lower() in ("true", "false") else word for word in words]
+    return [Decimal(word.replace(",", "")) if NUMBER.fullmatch(word) else word for word in words]
 
 
 def answer_text(answer: Any) -> str | None:
     """How an answer is written, or None if there is none that `credit` can check."""
     if isinstance(answer, list) and all(type(number) is int for number in answer):
         return " ".join(map(str, answer)) or None
-    return (str(answer).strip() or None) if isinstance(answer, str | int | float) else None
+    if not isinstance(answer, str | int | float) or str(answer).strip().lower() in ("", "nan"):
+        return None
+    return np.format_float_positional(answer, trim="-") if isinstance(answer, float) else str(answer).strip()
 
 
 # =================================================== Built-in tasks ===================================================
@@ -1088,7 +1329,7 @@ class Calculator(gym.Env):
         return f"What is {first} * {second}? You may use calc().", {"demonstration": f"calc({first} * {second})"}
 
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
-        call = re.fullmatch(r"calc\((\d{1,18}) *([-+*]) *(\d{1,18})\)", action.strip())
+        call = re.fullmatch(r"calc\((\d{1,18}) *([-+*]) *(\d{1,18})\)", final_answer(action))
         if call:
             operation = {"+": operator.add, "-": operator.sub, "*": operator.mul}[call[2]]
             result = operation(int(call[1]), int(call[3]))
@@ -1112,20 +1353,22 @@ class Record(NamedTuple):
 
     @property
     def total_reward(self) -> float:
-        return self.numbers["charts/episodic_return"]
+        return self.numbers.get("charts/episodic_return", math.nan)
 
 
-def records_of(episodes: list[Episode]) -> list[Record]:
+def records_of(episodes: list[Episode], args: Args) -> list[Record]:
     """Of every process's episodes."""
     records = []
     for episode in episodes:
         numbers = {
-            "charts/episodic_return": episode.total_reward,
             "charts/episodic_length": episode.length,
             "charts/turns": len(episode.turns),
             "charts/cut": episode.cut,
+            "charts/unscored": not episode.is_scored,
             "losses/entropy": sum(turn.entropy for turn in episode.turns) / max(1, episode.length),
         }
+        if episode.is_scored:
+            numbers["charts/episodic_return"] = episode.total_reward
         if "is_success" in episode.info:
             numbers["charts/exact"] = episode.is_right
         numbers |= {f"rewards/{name}": value for name, value in episode.rewards.items()}
@@ -1133,7 +1376,7 @@ def records_of(episodes: list[Episode]) -> list[Record]:
         columns = {name: value for name, value in episode.notes.items() if name.startswith("columns/")}
         records.append(Record(episode.messages, numbers, columns))
     records = gathered(records)
-    if any("charts/exact" in record.numbers for record in records):
+    if args.env_id and any("charts/exact" in record.numbers for record in records):
         for record in records:  # an episode that never came to a verdict is not right
             record.numbers.setdefault("charts/exact", False)
     return records
@@ -1154,7 +1397,7 @@ def evaluate(policy: Policy, task: Task, args: Args) -> list[Record]:
     episodes = task.start(own_share(task.test_seeds))
     play(episodes, policy, args)
     add_rewards(episodes, task, args.iterations, args)
-    return records_of(episodes)
+    return records_of(episodes, args)
 
 
 class Summary(dict[str, float]):
@@ -1165,8 +1408,9 @@ class Summary(dict[str, float]):
 
 def score(records: list[Record], args: Args, folder: Path | None) -> Summary:
     """Sum up an evaluation, and add its settings and every conversation to the folder's evaluations.jsonl."""
-    returns = [record.total_reward for record in records]
-    summary = Summary(eval_return_std=float(np.std(returns)))
+    returns = [record.numbers.get("charts/episodic_return") for record in records]
+    scored = [each for each in returns if each is not None]
+    summary = Summary(eval_return_std=float(np.std(scored))) if scored else Summary()
     for key, mean in averages([record.numbers for record in records]).items():
         name = re.sub(r"^(charts|losses)/(episodic_)?", "", key)
         summary[f"eval_{name}_mean"] = mean
@@ -1174,7 +1418,10 @@ def score(records: list[Record], args: Args, folder: Path | None) -> Summary:
         summary.run_dir = folder
         row = {"settings": plain_settings(args), **summary, "returns": returns}
         row["conversations"] = [record.messages for record in records]
-        with suppress(OSError), open(folder / "evaluations.jsonl", "a") as file:  # the folder may be read-only
+        with (
+            suppress(OSError),
+            open(folder / "evaluations.jsonl", "a", encoding="utf-8") as file,
+        ):  # it may be read-only
             print(json.dumps(row, default=str), file=file)
     return summary
 
@@ -1186,8 +1433,11 @@ def show(records: list[Record], title: str) -> None:
     lines.append(f"Cut: {found['charts/cut']:.1%}")
     if "charts/exact" in found:
         lines.append(f"Exactly right: {found['charts/exact']:.1%}")
-    returns = [record.total_reward for record in records]
-    lines.append(f"{title}: mean return {np.mean(returns):.3f} ± {np.std(returns):.3f} over {len(returns)} episodes")
+    if found["charts/unscored"]:
+        lines.append(f"Scored by no reward, and left out: {found['charts/unscored']:.1%}")
+    returns = [record.total_reward for record in records if not record.numbers["charts/unscored"]]
+    mean, spread = (np.mean(returns), np.std(returns)) if returns else (math.nan, math.nan)
+    lines.append(f"{title}: mean return {mean:.3f} ± {spread:.3f} over {len(returns)} episodes")
     if is_first_process():
         tqdm.write("\n".join(lines))
 
@@ -1329,7 +1579,7 @@ class Run(ExitStack):
 
     def record(self, episodes: list[Episode], metrics: dict[str, float]) -> None:
         """Close an iteration: log it, and save if it is time to."""
-        records = records_of(episodes)
+        records = records_of(episodes, self.args)
         self.iteration += 1
         self.global_step += int(sum(record.numbers["charts/episodic_length"] for record in records))
         self.seconds = time.monotonic() - self.started
@@ -1345,7 +1595,7 @@ class Run(ExitStack):
     def write(self, row: dict[str, float]) -> None:
         if self.saved_at < 0:  # before the first row, so that a folder with anything in it can be resumed
             self.save()
-        with open(self.folder / "metrics.jsonl", "a") as file:
+        with open(self.folder / "metrics.jsonl", "a", encoding="utf-8") as file:
             print(json.dumps(row), file=file)
         if self.seconds - self.saved_at > CHECKPOINT_SECONDS:
             self.save()
@@ -1362,7 +1612,8 @@ class Run(ExitStack):
         self.tied_for = self.tied_for + 1 if is_stuck else 0
         if self.tied_for == 10:
             tqdm.write(TIED)
-        self.bar.set_description_str(f"return {digits(row['charts/episodic_return'])}", refresh=False)
+        if "charts/episodic_return" in row:
+            self.bar.set_description_str(f"return {digits(row['charts/episodic_return'])}", refresh=False)
         self.bar.update()
 
     def finish(self, task: Task) -> Summary:
@@ -1378,7 +1629,8 @@ class Run(ExitStack):
                 file.write(json.dumps(summary, indent=2).encode())
             print(f"Model: {self.folder / 'model'}\nLearning curve: {self.draw_curve()}")
         show(records, "Evaluation")
-        self.tell_wandb("log", {"global_step": self.global_step, "eval/episodic_return": summary["eval_return_mean"]})
+        mean_return = summary.get("eval_return_mean")
+        self.tell_wandb("log", {"global_step": self.global_step, "eval/episodic_return": mean_return})
         return summary
 
     def draw_curve(self) -> Path:
@@ -1386,7 +1638,7 @@ class Run(ExitStack):
         import matplotlib.figure
         import matplotlib.ticker
 
-        rows = list(self.read_rows())
+        rows = [row for row in self.read_rows() if "charts/episodic_return" in row]
         with matplotlib.rc_context({"font.size": 20, "text.parse_math": False, "axes.grid": True}):
             figure = matplotlib.figure.Figure((12.8, 7.2), dpi=125, layout="constrained")
             axes = figure.subplots()
@@ -1554,9 +1806,13 @@ def json_object(text: str, setting: str) -> dict[str, Any]:
         raise UsageError(f'{setting} must be a JSON object like {{"name": false}}, not {text}') from None
 
 
+def same_path(first: str | Path, second: str | Path) -> bool:
+    return Path(first).expanduser().resolve() == Path(second).expanduser().resolve()
+
+
 def saved_defaults(args: Args) -> tuple[Args, set[str]]:
     """The defaults that --resume or --evaluate brings, and the names of those that must not change."""
-    free = {"cuda", "piece_tokens", "run_dir", "eval_episodes"}
+    free = {"cuda", "piece_tokens", "run_dir", "eval_episodes", "model"}  # the model is known by its weights
     if args.resume:
         free |= {"resume", "iterations", "track", "wandb_project_name", "wandb_entity"}
         return load_args(args.resume), vars(args).keys() - free
@@ -1583,8 +1839,17 @@ def settled(args: Args) -> Args:
             raise UsageError(f"{flag(name)} {ours[name]} conflicts with the saved run, which has {saved[name]}")
     if args.evaluate and args.task != defaults.task and args.test_file and args.test_file == defaults.test_file:
         raise UsageError(f"the run's --test-file would be scored instead of --task {args.task}: give another, or None")
+    if args.evaluate and defaults.test_file and not args.test_file and same_path(args.task, defaults.task):
+        raise UsageError(
+            f"--test-file None would score prompts that the run trained on: it held none of {args.task} out"
+        )
+    if args.evaluate and args.run_dir:
+        raise UsageError("--evaluate writes to the evaluated run's folder, so it takes no --run-dir")
+    source = args.resume or args.evaluate
+    if source and ours["model"] != saved["model"] and "checksums" not in read_checkpoint(source)["agent"]:
+        raise UsageError(f"--model conflicts with the saved run, which is too old to know {saved['model']} but by name")
     if args.resume:
-        if args.run_dir and Path(args.run_dir).expanduser().resolve() != folder_of(args.resume).resolve():
+        if args.run_dir and not same_path(args.run_dir, folder_of(args.resume)):
             raise UsageError("--resume goes on in the run's folder. For a new run, give its model/ as --model")
         taken = read_checkpoint(args.resume)["iteration"]
         if args.iterations < taken:

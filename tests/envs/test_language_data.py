@@ -123,9 +123,57 @@ def test_trls_own_rewards_run_unchanged(monkeypatch):
     assert language.train(small_args(**settings, iterations=0))["eval_rewards/think_format_reward_mean"] == 0.5
 
 
-def test_a_demonstration_column_takes_the_answers_place():
-    problem = language.Problem("here", {"prompt": "1", "answer": "4", "demonstration": "2 and 2 is 4"})
-    assert language.Questions([problem]).reset(seed=0)[1]["demonstration"] == "2 and 2 is 4"
+def test_a_blank_cell_leaves_a_column_of_numbers_as_it_is():
+    Path("a.csv").write_text("prompt,level\n1,\n2,3\n")
+    assert [problem.row["level"] for problem in language.read_problems("a.csv")] == [None, 3]
+
+
+def test_a_files_name_is_no_pattern_and_a_columns_type_may_change_late():
+    problems = [{"prompt": str(n), "answer": "1", "level": "1"} for n in range(12_001)]
+    problems[-1]["level"] = "hard"
+    for suffix in "csv", "parquet":
+        write_problems(f"set1.{suffix}", PROBLEMS)
+        assert [each.row for each in language.read_problems(write_problems(f"set[1].{suffix}", problems))] == problems
+
+
+def test_gsm8ks_rows_are_scored_as_they_are_published(monkeypatch):
+    save_chat_model()
+    script_replies(monkeypatch, lambda prompt: "2 * 600 is \\boxed{1200}<end>")
+    problems = [
+        {"question": f"Twice {n}?", "answer": f"It is <<2*{n}={2 * n}>>{2 * n}.\n#### {2 * n:,}"} for n in (600, 7)
+    ]
+    args = small_args(test_file=write_lines("a.jsonl", problems), iterations=0, max_new_tokens=30)
+    assert language.train(args)["eval_exact_mean"] == 0.5
+
+
+def test_a_row_with_no_answer_is_neither_right_nor_wrong(monkeypatch):
+    script_replies(monkeypatch, lambda _: "1<end>")
+    file = write_lines("a.jsonl", [{"prompt": "1", "answer": 1}, {"prompt": "2", "answer": float("nan")}])
+    args = small_args(test_file=file, iterations=0, rewards=("text_envs:always_two",))
+    assert language.train(args)["eval_exact_mean"] == 1
+
+
+def chat(*texts):
+    roles = ["system", "user"][-len(texts) :]
+    return [{"role": role, "content": text} for role, text in zip(roles, texts, strict=True)]
+
+
+def test_a_test_prompt_in_another_form_is_not_trained_on():
+    tested = ["a", "b\n", chat("Be brief.", "c"), chat("One text", "d")]
+    leaks = ["a\n", chat("Be brief.", "a"), "b", "c", chat("Be brief.\n", "c ")]
+    others = ["e", chat("Another text", "d")]
+    task = write_lines("a.jsonl", [{"prompt": prompt, "answer": 1} for prompt in leaks + others])
+    test = write_lines("b.jsonl", [{"prompt": prompt, "answer": 1} for prompt in tested])
+    task = language.make_task(language.Args(task=task, test_file=test))
+    assert {str(episode.columns["prompt"]) for episode in task.start(task.training_seeds)} == set(map(str, others))
+
+
+def test_nor_is_one_that_was_held_out_of_a_file_or_a_module():
+    file = write_lines("a.jsonl", [{"prompt": f"{n}{end}", "answer": 1} for n in range(50) for end in ("", "\n")])
+    for name in file, write_task("1", "str(rng.randrange(50)) + rng.choice(['', chr(10)]), 1"):
+        task = language.make_task(language.Args(task=name))
+        trained, tested = (set(map(int, prompts_of(task, seeds))) for seeds in (task.training_seeds, task.test_seeds))
+        assert trained and tested and not trained & tested
 
 
 GOOD = '{"prompt": "1", "answer": "2"}\n'
@@ -135,8 +183,15 @@ GOOD = '{"prompt": "1", "answer": "2"}\n'
     ("name", "text", "words"),
     [
         ("a.jsonl", GOOD + '\n{"prompt": "3", "answer"\n', "a.jsonl: line 3 is not JSON"),
-        ("a.jsonl", GOOD + '{"question": "3", "answer": "4"}', 'a.jsonl, line 2 needs a "prompt"'),
+        ("a.jsonl", GOOD + '{"query": "3", "answer": "4"}', 'a.jsonl, line 2 needs a "prompt"'),
         ("a.jsonl", GOOD + '{"prompt": "3", "answer": null}', 'a.jsonl, line 2 needs text as its "answer"'),
+        ("a.jsonl", GOOD + '{"prompt": "3", "answer": NaN}', 'a.jsonl, line 2 needs text as its "answer"'),
+        ("a.csv", "prompt,answer\n1,nan\n", 'a.csv, row 1 needs text as its "answer"'),
+        ("a.csv", "prompt;answer\n1;2\n", "not semicolons or tabs"),
+        ("a.csv", "prompt\tanswer\n1,5\t2\n", "not semicolons or tabs"),
+        ("a.csv", "prompt,answer\n\"[{'role': 'user', 'content': '1'}]\",2\n", "row 1 has chat messages"),
+        ("a.csv", "prompt,answer,demonstration\n1,2,so 2\n", "row 1 has a demonstration that is not right"),
+        ("a.csv", "prompt,answer,demonstration\n1,2,1 1 #### 2\n", "demonstration that needs --max-new-tokens 11"),
         ("a.jsonl", '{"prompt": [{"role": "user", "content": null}], "answer": "4"}', 'line 1 needs a "prompt"'),
         ("a.jsonl", '{"prompt": [{"role": "assistant", "content": "1"}], "answer": "4"}', "await a reply"),
         ("a.jsonl", '{"prompt": [{"role": "User", "content": "1"}], "answer": "4"}', 'a "role" from'),
@@ -166,14 +221,14 @@ def test_a_broken_file_is_named_before_anything_is_written(name, text, words, cl
     ("task", "settings", "status", "words"),
     [
         (["1 +"], {}, 2, "SyntaxError"),
-        (["float('nan')"], {}, 1, "NaN or infinite reward"),
+        (["float('inf')"], {}, 1, "NaN or infinite reward"),
         (["1", "'only a prompt'"], {}, 2, "must return (prompt, answer)"),
         (["1", "'always', 1"], {}, 2, "too few different prompts"),
         (["1"], {"task": "srot"}, 2, "['sort', 'larger', 'count']"),
         (["1"], {"task": "missing.csv"}, 2, "missing.csv is not a file"),
         (["1"], {"rewards": "text_envs:missing"}, 2, "--rewards cannot load text_envs:missing"),
         (["1"], {"rewards": "text_envs:too_few"}, 1, "too_few must return a list of 9 numbers"),
-        (["1"], {"rewards": "text_envs:not_a_number"}, 1, "'not_a_number': nan"),
+        (["1"], {"rewards": "text_envs:infinite"}, 1, "'infinite': inf"),
     ],
 )
 def test_a_mistake_in_a_task_or_a_reward_is_named(task, settings, status, words, cli):
@@ -191,6 +246,7 @@ def test_a_saved_run_is_scored_on_its_own_test_set_or_another(cli):
         "over 20 episodes"
         in cli(language, "--evaluate", "run", "--test-file", write_lines("c.jsonl", PROBLEMS[20:]))[1]
     )
+    assert "that the run trained on" in cli(language, "--evaluate", "run", "--test-file", "None")[2]
     assert "would be scored instead" in cli(language, "--evaluate", "run", "--task", "c.jsonl")[2]
     assert [len(row["conversations"]) for row in read_lines("run/evaluations.jsonl")] == [11, 11, 20]
     assert Path("run/summary.json").read_text() == summary

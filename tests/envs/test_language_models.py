@@ -1,23 +1,28 @@
 """grpo_language.py on other people's models: tiny random ones, with the chat templates that TRL ships."""
 
-import importlib.util
 import json
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tiny_models import (
+    CONTROL,
     END,
+    TEMPLATES,
     flags,
     groups_of,
     plain_log_probs,
     rows,
     save_chat_model,
     save_model,
+    save_with_template,
     script_replies,
     small,
     small_args,
+    trained_weights,
     weights,
     write_lines,
     write_task,
@@ -26,13 +31,7 @@ from torch.testing import assert_close
 
 import grpo_language as language
 
-TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
-CONTROL = ["<|im_start|>", "<|im_end|>", "<think>", "</think>", "<start_of_turn>", "<end_of_turn>"]
 QUESTION = [{"role": "user", "content": "Hello"}]
-
-
-def save_with_template(name):
-    return save_chat_model((TEMPLATES / f"{name}.jinja").read_text("utf-8"), CONTROL)
 
 
 def prompt_text(policy, messages=QUESTION):
@@ -76,12 +75,12 @@ def test_a_turn_ends_at_any_end_token(task):
     assert not {END, 5, 6} & {token for episode in episodes for token in episode.turns[0].completion[:-1]}
 
 
-def test_a_demonstration_ends_as_the_template_ends_a_reply():
-    save_with_template("gemma")
-    turn_end = transformers.AutoTokenizer.from_pretrained("tiny").convert_tokens_to_ids("<end_of_turn>")
-    transformers.GenerationConfig(eos_token_id=[END, turn_end]).save_pretrained("tiny")
+@pytest.mark.parametrize(("name", "ending"), [("gemma", "<end_of_turn>"), ("qwen2_5_base", "<|im_end|>")])
+def test_a_turn_ends_at_a_token_that_only_the_template_names(name, ending):
+    save_with_template(name)
     policy = language.Policy(small_args())
-    assert policy.tokenizer.decode(policy.as_completion("42")) == "42<end_of_turn>"
+    assert policy.tokenizer.convert_ids_to_tokens(policy.end_tokens) == [ending, "<end>"]
+    assert policy.tokenizer.decode(policy.as_completion("42")) == f"42{ending}"
 
 
 def test_the_reward_sees_special_tokens(monkeypatch):
@@ -109,6 +108,16 @@ def test_a_template_with_no_system_role_gets_it_in_the_first_message():
     policy = language.Policy(small_args(system_prompt="Be brief."))
     assert prompt_text(policy) == expected.format("Be brief.\n\n")
     assert prompt_text(policy, [{"role": "system", "content": "Mine"}, *QUESTION]) == expected.format("Mine\n\n")
+
+
+def test_roles_that_a_template_lacks_join_the_users_message_in_the_saved_template_too():
+    save_with_template("gemma3")
+    roles = "user", "assistant", "tool", "tool", "user", "assistant", "system"
+    chat = [{"role": role, "content": str(place)} for place, role in enumerate(roles)]
+    language.Policy(small_args(system_prompt=None)).export(Path("run"))
+    text = transformers.AutoTokenizer.from_pretrained("run/model").apply_chat_template(chat, tokenize=False)
+    turns = "user\n0", "model\n1", "user\n2\n\n3\n\n4", "model\n5", "user\n6"
+    assert text == "<end>" + "".join(f"<start_of_turn>{turn}<end_of_turn>\n" for turn in turns)
 
 
 def test_thinking_can_be_turned_off_and_the_templates_own_system_prompt_kept():
@@ -146,21 +155,22 @@ def test_the_saved_model_gets_its_prompt_through_pipeline(name, settings, task, 
 
 
 @pytest.mark.slow
-def test_every_template_of_a_text_model_gets_the_system_prompt_and_a_second_turn():
-    chat = [*QUESTION, {"role": "assistant", "content": "Yes?"}, {"role": "user", "content": "Goodbye"}]
+def test_every_template_of_a_text_model_shows_every_message():
+    roles = "developer", "user", "assistant", "tool", "tool", "assistant", "system", "user"
+    chat = [{"role": role, "content": f"Text {place}"} for place, role in enumerate(roles)]
     names = [path.stem for path in TEMPLATES.glob("*.jinja") if not path.stem.endswith("_training")]
     names = [name for name in names if not name.startswith(("idefics", "llava", "smolvlm"))]  # these want images
     assert len(names) > 50
     for name in names:
         save_with_template(name)
         text = prompt_text(language.Policy(small_args(system_prompt="Be brief.")), chat)
-        assert [text.count(part) for part in ("Be brief.", "Hello", "Yes?", "Goodbye")] == [1] * 4, name
+        assert [text.count(part) for part in ["Be brief.", *(each["content"] for each in chat)]] == [1] * 9, name
 
 
 def test_a_lora_run_checkpoints_only_its_adapter_which_works_as_a_model(task, cli, monkeypatch):
     args = small_args(task=task, lora_rank=2, kl_coef=0.1, learning_rate=0.02)
     language.train(args)
-    assert all("lora_" in name for name in weights().keys() - {"chat_template"})
+    assert all("lora_" in name for name in trained_weights())
     assert rows()[0]["losses/reference_kl"] == 0 < rows()[-1]["losses/reference_kl"]
     trained = language.Policy(args)
     untrained = plain_log_probs(trained.model, (3, 4), (5, 6))
@@ -177,13 +187,62 @@ def test_a_lora_run_checkpoints_only_its_adapter_which_works_as_a_model(task, cl
     assert "give --lora-rank 2" in cli(language, "--model", "adapter", "--lora-rank", 4)[2]
 
 
+def save_adapter(**config):
+    """Of random weights. Returns what the unmerged model predicts."""
+    base = transformers.AutoModelForCausalLM.from_pretrained("tiny")
+    adapted = peft.get_peft_model(base, peft.LoraConfig(r=2, init_lora_weights=False, **config))
+    adapted.save_pretrained("adapter", save_embedding_layers=False)
+    return plain_log_probs(adapted, (3, 4), (5, 6))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("rank", [0, 2])
+@pytest.mark.parametrize("layer", ["lm_head", "embed_tokens", "q_proj"])
+def test_merging_an_adapter_into_tied_embeddings_keeps_the_model(layer, rank):
+    save_model(tie_word_embeddings=True)
+    expected = save_adapter(target_modules=[layer])
+    language.Policy(small_args(model="adapter", lora_rank=rank)).export(Path("run"))
+    exported = transformers.AutoModelForCausalLM.from_pretrained("run/model")
+    assert_close(plain_log_probs(exported, (3, 4), (5, 6)), expected, atol=1e-4, rtol=0)
+    assert (exported.lm_head.weight is exported.model.embed_tokens.weight) == (layer == "q_proj")
+
+
+def test_an_adapter_whose_keys_match_nothing_is_refused(cli):
+    save_model()
+    save_adapter(target_modules=["q_proj"])
+    file = "adapter/adapter_model.safetensors"
+    save_file({name.replace("layers", "blocks"): each for name, each in load_file(file).items()}, file)
+    status, _, error = cli(language, "--model", "adapter", "--iterations", 0)
+    assert (status, "missing adapter keys" in error) == (2, True)
+
+
+def test_a_generation_config_that_transformers_would_not_save_is_kept(task):
+    save_model()
+    Path("tiny/generation_config.json").write_text('{"temperature": 0.6}')
+    language.train(small_args(task=task, iterations=1))
+    saved = transformers.GenerationConfig.from_pretrained("run/model")
+    assert (saved.temperature, bool(saved.do_sample), saved.eos_token_id) == (0.6, False, [END])
+
+
+def test_lora_trains_mamba(task):
+    save_model(kind="mamba")
+    args = small_args(task=task, lora_rank=2, iterations=1, learning_rate=0.05)
+    language.train(args)
+    policy = language.Policy(args)
+    untrained = plain_log_probs(policy.model, (3, 4), (5, 6))
+    policy.load_state_dict(weights())
+    exported = plain_log_probs(transformers.AutoModelForCausalLM.from_pretrained("run/model"), (3, 4), (5, 6))
+    assert_close(exported, plain_log_probs(policy.model, (3, 4), (5, 6)), atol=1e-4, rtol=0)
+    assert (exported - untrained).abs().max() > 0.01
+
+
 @pytest.mark.parametrize(
     ("name", "settings", "words"),
     [
         (None, {"model": "./no/such/folder"}, "cannot load --model"),
         (None, {"system_prompt": "Be brief."}, "need a chat template"),
         ("qwen3", {"template_kwargs": '{"thinking": false}'}, "does not use thinking"),
-        ("gemma", {"test_file": "twice.jsonl"}, "twice.jsonl, line 1 does not suit the model's chat template"),
+        ("gemma", {"test_file": "twice.jsonl"}, "twice.jsonl, line 1: a chat does not suit the model's chat template"),
     ],
 )
 def test_what_a_model_cannot_take_is_named(name, settings, words, cli):

@@ -4,12 +4,14 @@ from pathlib import Path
 
 import pytest
 from tiny_models import (
+    END,
     TEMPLATE,
     flags,
     groups_of,
     rows,
     save_chat_model,
     save_model,
+    save_with_template,
     script_replies,
     small,
     small_args,
@@ -40,13 +42,14 @@ def test_a_group_shares_a_seed_and_each_turn_has_its_episodes_advantage():
 
 
 def test_a_turn_keeps_the_context_that_it_was_sampled_in_when_the_template_rewrites_the_past(monkeypatch):
-    forgetful = "{% for m in messages %}{{ m.content if loop.last else m.role[0] }};{% endfor %}"
+    forgetful = "{% for m in messages %}{{ 'a' if m.role == 'assistant' else m.content }};{% endfor %}"
     save_chat_model(forgetful)
     script_replies(monkeypatch, lambda _: "hm<end>")
     policy, groups = played(env_kwargs='{"turns": 3}', system_prompt=None)
     episode = groups[0][0]
     contexts = [policy.tokenizer.decode(turn.prompt) for turn in episode.turns]
-    assert contexts == [f"{episode.messages[0]['content']};", "u;a;2 to;", "u;a;u;a;1 to;"]
+    first = episode.messages[0]["content"]
+    assert contexts == [f"{first};", f"{first};a;2 to;", f"{first};a;2 to;a;1 to;"]
 
 
 @pytest.mark.parametrize(
@@ -70,6 +73,47 @@ def test_evaluation_has_seeds_of_its_own():
     tasks = [language.make_task(language.Args(env_id=CHAT, iterations=500, seed=seed)) for seed in (1, 2)]
     assert max(tasks[0].training_seeds + tasks[1].training_seeds) < min(tasks[0].test_seeds + tasks[1].test_seeds)
     assert not set(tasks[0].training_seeds) & set(tasks[1].training_seeds)
+
+
+def test_a_layout_from_a_global_generator_follows_the_runs_seed():
+    def layouts(seed):
+        task = language.make_task(language.Args(env_id="text_envs:Layout-v0", seed=seed))
+        return {episode.messages[0]["content"] for seeds in ([1], [2, 3, 4]) for episode in task.start(seeds)}
+
+    assert layouts(1) == layouts(1) != layouts(2) and len(layouts(2)) == 1
+
+
+@pytest.mark.parametrize("name", ["phi3", "phi4", "gemma3", "qwen2_5"])
+def test_the_model_sees_its_tools_result(name, monkeypatch):
+    save_with_template(name)
+    script_replies(monkeypatch, lambda prompt: "7391<end>" if "code 7391" in prompt else "code?<end>")
+    assert language.train(small_args(env_id="text_envs:Lookup-v0", iterations=0))["eval_exact_mean"] == 1
+
+
+def test_a_template_that_drops_a_message_all_the_same_is_refused(cli):
+    save_chat_model("{{ messages[-1].content }}")
+    status, _, error = cli(language, *flags(small(env_id=CHAT, env_kwargs='{"turns": 2}')))
+    assert (status, "it drops a user message" in error, Path("run/checkpoint.pt").exists()) == (2, True, False)
+
+
+@pytest.mark.parametrize("template", [TEMPLATE, None])
+@pytest.mark.parametrize("is_spelled", [False, True])
+def test_the_models_reply_comes_back_as_the_tokens_that_it_wrote(template, is_spelled, monkeypatch):
+    def sample(policy, turns):
+        for turn in turns:
+            turn.completion = (*policy.tokenizer.encode("<call>x", split_special_tokens=is_spelled), END)
+
+    save_chat_model(template, ["<call>"])
+    monkeypatch.setattr(language.Policy, "sample", sample)
+    first, second = played(env_kwargs='{"turns": 2}')[1][0][0].turns
+    assert len(first.completion) == (8 if is_spelled else 3)
+    assert str(first.completion[:-1])[1:-1] in str(second.prompt)
+
+
+def test_a_later_demonstration_that_is_too_long_is_refused(cli):
+    save_chat_model()
+    status, _, error = cli(language, *flags(small(env_id="text_envs:Lookup-v0")))
+    assert (status, "needs --max-new-tokens 22" in error, Path("run/checkpoint.pt").exists()) == (2, True, False)
 
 
 def test_a_bug_in_the_env_keeps_its_traceback_and_the_checkpoint_stands(cli):
@@ -133,6 +177,8 @@ def test_a_gem_env_runs_as_it_is(monkeypatch):
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
+        ({"env_id": "text_envs:Unseeded-v0"}, "this env ignores its seed"),
+        ({"env_id": "text_envs:Lookup-v0", "max_new_tokens": 5}, "a demonstration that needs --max-new-tokens 6"),
         ({"env_id": "CartPole-v1"}, "must be text or chat messages"),
         ({"env_id": "text_envs:Missing-v0"}, "cannot make text_envs:Missing-v0"),
         ({"env_id": "missing:Chat-v0"}, "No module named 'missing'"),

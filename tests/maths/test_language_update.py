@@ -31,7 +31,7 @@ import grpo_language as language
 @pytest.mark.parametrize("kind", KINDS)
 def test_sampling_and_scoring_against_a_plain_pass_on_unpadded_text(kind):
     save_model(kind=kind)
-    policy = language.Policy(small_args(temperature=1.7, max_new_tokens=14))
+    policy = language.Policy(small_args(temperature=1.7, max_new_tokens=14, ent_coef=0.1))
     prompts = [tuple(policy.tokenizer.encode(text)) for text in ("1", "Sort: 4 2 7", "3 4 5")] * 3
     turns = [language.Turn(prompt, random.Random(n)) for n, prompt in enumerate(prompts)]
     policy.sample(turns)
@@ -215,7 +215,7 @@ def test_a_step_that_bfloat16_would_round_away_is_kept(lora_rank):
 def test_the_known_answer_joins_only_a_group_that_it_beats(replies, reward, last, monkeypatch):
     replies = iter(replies)
     script_replies(monkeypatch, lambda _: next(replies) + "<end>")
-    args = small_args(task=write_task(reward, "str(rng.randrange(99)), '42'"), n_groups=1, group_size=3)
+    args = small_args(task=write_task(reward, "str(rng.randrange(99)), '42', '42'"), n_groups=1, group_size=3)
     policy = language.Policy(args)
     (group,) = groups_of(policy, args)
     language.add_demonstrations([group], policy, language.make_task(args), 0, args)
@@ -226,7 +226,7 @@ def test_the_known_answer_joins_only_a_group_that_it_beats(replies, reward, last
 
 @pytest.mark.parametrize("demonstrations", [True, False])
 def test_demonstrations_teach_what_sampling_never_finds_and_stay_out_of_the_log(demonstrations):
-    task = write_task("completion == answer", "f'{rng.randrange(1000)}:', 'Sort'")
+    task = write_task("completion == answer", "f'{rng.randrange(1000)}:', 'Sort', 'Sort'")
     save_model(initializer_range=0.02)  # whose first samples are nearly uniform
     summary = language.train(small_args(task=task, iterations=25, learning_rate=1e-2, demonstrations=demonstrations))
     first = rows()[0]
@@ -246,7 +246,30 @@ def test_demonstrations_teach_what_sampling_never_finds_and_stay_out_of_the_log(
         ("", [1, 2, 3], 0),
         ("61.", [61], 1),
         ("-61", [61], 0),
-        ("61.5", [61], 0.5),
+        ("600.5", [600, 5], 0),
+        ("61.5", [61], 0),
+        (".5", [5], 0),
+        ("\N{MINUS SIGN}600", [600], 0),
+        ("\N{MINUS SIGN}600 5", [-600, 5], 1),
+        ("1,200", [1200], 1),
+        ("100,200", [100, 200], 1),
+        ("1,200", 1200.0, 1),
+        ("1200.0", "1,200", 1),
+        ("12,00", 1200, 0),
+        ("3.50", 3.5, 1),
+        ("0.0000001", 1e-7, 1),
+        ("12345678901234567891", 12345678901234567890, 0),
+        ("true", True, 1),
+        ("café", "cafe\N{COMBINING ACUTE ACCENT}", 1),
+        ("1", True, 0),
+        ("<think>3? No.</think>\n\n4", 4, 1),
+        ("<think>\\boxed{4}</think>5", 4, 0),
+        ("<think>so</think> 1 2", [1, 2], 1),
+        ("Not \\boxed{3} but $\\boxed{\\frac{1}{2}}$, I {say}.", "\\frac{1}{2}", 1),
+        ("\\boxed{4", 4, 0),
+        ("#### Step 1\nSo \\boxed{4}.", 4, 1),
+        ("So \\boxed{1200}.", "600 * 2 = <<600*2=1200>>1200\n#### 1,200", 1),
+        ("2 * 2 = 4\n#### 5", "It is \\boxed{4}", 0),
         (" New  York.\n", "New York", 1),
         ("new york", "New York", 0),
         ("7", "007", 0),

@@ -16,6 +16,7 @@ from tiny_models import (
     small,
     small_args,
     torchrun,
+    trained_weights,
     write_task,
 )
 from torch.testing import assert_close
@@ -38,6 +39,18 @@ def test_the_gpu_samples_and_steps_as_the_cpu_does(kind, monkeypatch):
     found = gradients(on_gpu, groups, args)[0]
     assert all(gradient.is_cuda for gradient in found.values())
     assert_close(found, gradients(on_cpu, groups, args)[0], atol=1e-4, rtol=1e-2, check_device=False)
+
+
+@pytest.mark.parametrize("lora_rank", [0, 2])
+def test_a_short_gpu_run_resumes_as_if_unbroken(lora_rank):
+    settings = small(env_id=CHAT, cuda=True, lora_rank=lora_rank, kl_coef=0.1, iterations=2, n_groups=1)
+    settings |= {"max_new_tokens": 3, "eval_episodes": 1}
+    language.train(language.Args(**settings | {"run_dir": "unbroken"}))
+    language.train(language.Args(**settings), callback=lambda row: False)
+    assert len(rows()) == 1
+    language.train(language.Args(resume="run", cuda=True))
+    assert rows() == [pytest.approx(row, abs=1e-4) for row in rows("unbroken")]
+    assert_close(trained_weights(), trained_weights("unbroken"), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -55,6 +55,13 @@ def test_a_process_that_dies_ends_the_job_which_resumes_with_any_number():
     assert [row["eval_return_mean"] for row in read_lines("run/evaluations.jsonl")] == [expected["eval_return_mean"]]
 
 
+def test_ctrl_c_ends_every_process_without_a_traceback():
+    Path("trouble").write_text("launcher")
+    result = torchrun(2, language.__file__, *flags(small(env_id="text_envs:Fragile-v0", iterations=10**4)))
+    assert (result.returncode, "Traceback" in result.stderr) == (130, False), result.stderr
+    assert "--resume run" in result.stdout
+
+
 if __name__ == "__main__":
     with language.joined_processes(language.Args()):
         torch.save(steps(), f"{os.environ['RANK']}.pt")

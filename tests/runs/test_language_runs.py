@@ -9,7 +9,7 @@ import filelock
 import pytest
 import torch
 import transformers
-from tiny_models import contents, flags, read_lines, rows, small, weights, write_task
+from tiny_models import contents, flags, read_lines, rows, save_model, small, trained_weights, weights, write_task
 from torch.testing import assert_close
 
 import grpo_language as language
@@ -55,6 +55,7 @@ def test_a_finished_run_is_not_overwritten(settings, cli):
         (["--resume", "run", "--kl-coef", "0"], "--kl-coef 0.0 conflicts"),  # typed, and equal to its default
         (["--resume", "run", "--iterations", "2"], "conflicts with the run's 3 iterations"),
         (["--resume", "run", "--run-dir", "other"], "goes on in the run's folder"),
+        (["--evaluate", "run", "--run-dir", "other"], "takes no --run-dir"),
     ]:
         status, _, error = cli(language, *words)
         assert (status, cause in error, contents() == before) == (2, True, True), error
@@ -68,6 +69,22 @@ def test_a_finished_run_is_not_overwritten(settings, cli):
     before = contents()
     status, _, error = cli(language, "--resume", "run")
     assert (status, "damaged" in error, contents() == before) == (2, True, True)
+
+
+@pytest.mark.parametrize("lora_rank", [0, 2])
+def test_a_run_knows_its_base_model_by_its_weights(settings, lora_rank, cli):
+    summary = language.train(language.Args(**settings, lora_rank=lora_rank))
+    Path("tiny").rename("moved")
+    save_model(initializer_range=0.21)
+    before = contents()
+    adapter = [["--model", "run/adapter", "--iterations", 0]] if lora_rank else []
+    for words in ["--evaluate", "run"], ["--resume", "run", "--iterations", 4], *adapter:
+        status, _, error = cli(language, *words)
+        assert (status, "other weights" in error, contents() == before) == (2, True, True), error
+    assert language.train(language.Args(evaluate="run", model="moved")).items() <= summary.items()
+    assert cli(language, "--evaluate", "run", "--model", "moved", "--dtype", "bfloat16", "--seed", 2)[0] == 0
+    assert cli(language, "--resume", "run", "--model", "moved", "--iterations", 4)[0] == 0
+    assert cli(language, "--evaluate", "run")[0] == 0
 
 
 def test_a_folder_whose_first_save_was_killed_can_be_used_again(settings, monkeypatch):
@@ -110,6 +127,7 @@ def test_a_missing_extra_is_named(cli, monkeypatch):
 def test_a_saved_run_scores_the_same_and_resumes(release, cli):
     shutil.copytree(TESTS / "released" / release / "grpo_language", ".", dirs_exist_ok=True)
     expected, saved_rows, before = json.loads(Path("expected.json").read_text()), rows(), weights()
+    assert "too old to know base but by name" in cli(language, "--evaluate", "run", "--model", "other")[2]
     summary = language.train(language.Args(evaluate="run"))
     for key in "eval_return_mean", "eval_return_std":
         assert summary[key] == pytest.approx(expected["summary"][key])
@@ -121,7 +139,7 @@ def test_a_saved_run_scores_the_same_and_resumes(release, cli):
     saved = language.read_checkpoint("run")
     assert saved["settings"]["demonstrations"] == (release == "format_3")
     assert {state["step"].item() for state in saved["optimizer"]["state"].values()} == {len(rows())}
-    for name in saved["agent"].keys() - {"chat_template"}:
+    for name in trained_weights():
         assert_close(saved["agent"][name], before[name], atol=0.01, rtol=0)
 
 

@@ -1,5 +1,6 @@
 """Language models with random weights and one token per character, small enough to train in a test, and their runs."""
 
+import importlib.util
 import json
 import os
 import string
@@ -14,6 +15,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 import grpo_language as language
 
 ROOT = Path(__file__).parents[2]
+TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+CONTROL = ["<|im_start|>", "<|im_end|>", "<think>", "</think>", "<start_of_turn>", "<end_of_turn>"]
 END = 1
 CHARACTERS = "0123456789 Sortua:;s"
 TEMPLATE = (
@@ -52,6 +55,14 @@ def save_model(folder="tiny", kind="llama", template=None, special=(), character
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
+
+
+def real_template(name):
+    return (TEMPLATES / f"{name}.jinja").read_text("utf-8")
+
+
+def save_with_template(name):
+    return save_chat_model(real_template(name), CONTROL)
 
 
 def save_chat_model(template=TEMPLATE, special=(), **config):
@@ -123,7 +134,7 @@ def torchrun(count, script, *words):
 
 
 def read_lines(path):
-    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+    return [json.loads(line) for line in Path(path).read_text("utf-8").splitlines()]
 
 
 def write_lines(path, rows):
@@ -138,6 +149,10 @@ def rows(folder="run"):
 
 def weights(folder="run"):
     return language.read_checkpoint(folder)["agent"]
+
+
+def trained_weights(folder="run"):
+    return {name: each for name, each in weights(folder).items() if isinstance(each, torch.Tensor)}
 
 
 def contents(folder="run"):

@@ -2,9 +2,11 @@
 
 import os
 import signal
+import time
 from pathlib import Path
 
 import gymnasium as gym
+import numpy as np
 
 
 class Chat(gym.Env):
@@ -31,11 +33,47 @@ class Fragile(Chat):
             trouble = Path("trouble").read_text()
             if trouble == "raise":
                 raise ZeroDivisionError("a bug in the env")
-            if os.environ.get("RANK", "1") == "1":
+            if trouble == "launcher":  # Ctrl-C reaches only torchrun, which passes it on
+                if os.environ["RANK"] == "1":
+                    Path("trouble").write_text("over")
+                    time.sleep(0.5)  # until the other process waits for this one
+                    os.kill(os.getppid(), signal.SIGINT)
+                    time.sleep(60)
+            elif trouble.startswith("SIG") and os.environ.get("RANK", "1") == "1":
                 os.kill(os.getpid(), getattr(signal, trouble))
         return super().step(action)
 
 
+class Lookup(gym.Env):
+    """Its second observation is a tool's message."""
+
+    def reset(self, *, seed=None, options=None):
+        self.asked = False
+        return "Ask for the code.", {"demonstration": "code?"}
+
+    def step(self, reply):
+        ended, self.asked = self.asked, True
+        info = {"demonstration": "It is 7391, I am told", "is_success": ended and "7391" in reply}
+        return [{"role": "tool", "content": "code 7391"}], float(info["is_success"]), ended, False, info
+
+
+class Unseeded(Chat):
+    def reset(self, *, seed=None, options=None):
+        return str(np.random.default_rng().integers(10**9)), {}
+
+
+class Layout(Chat):
+    """Draws its layout once, from a global generator."""
+
+    def __init__(self):
+        self.layout = np.random.randint(10**9)
+
+    def reset(self, *, seed=None, options=None):
+        return str(self.layout), {}
+
+
+for env in Lookup, Unseeded, Layout:
+    gym.register(f"{env.__name__}-v0", env)
 gym.register("Chat-v0", Chat)
 gym.register("Fragile-v0", Fragile)
 gym.register("LimitedChat-v0", Chat, max_episode_steps=2, kwargs={"turns": 3})
@@ -55,3 +93,7 @@ def too_few(completions, **kwargs):
 
 def not_a_number(completions, **kwargs):
     return [float("nan")] * len(completions)
+
+
+def infinite(completions, **kwargs):
+    return [float("inf")] * len(completions)
