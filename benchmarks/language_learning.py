@@ -1,6 +1,6 @@
-"""Train grpo_language.py with its defaults, and record the score before and after. Linux only.
+"""Train grpo_language.py on each task, and record the score before and after. Linux only.
 
-python benchmarks/language_learning.py --experiments sort calculator --seeds 11
+python benchmarks/language_learning.py --experiments sort calculator --seeds 21
 """
 
 import json
@@ -22,23 +22,14 @@ HERE = Path(__file__).resolve().parent
 RESULTS = HERE / "results/language/learning.json"
 
 
-def reasoning(**config: Any) -> str:
-    return f"--env-id language_tasks:Reasoning-v0 --env-kwargs '{json.dumps(config)}' --eval-episodes 50"
-
-
+SUMS = "--max-new-tokens 26 --group-size 4 --iterations 20"
 EXPERIMENTS = {
+    "steps": f"--task steps.jsonl {SUMS}",
+    "bare": f"--task bare.jsonl {SUMS}",
+    "larger, plain GRPO": "--task larger --no-demonstrations --max-new-tokens 10",
     "sort": "--task sort",
-    "larger": "--task larger",
-    "count": "--task count",
     "tickets": "--task tickets.jsonl --test-file tickets_test.jsonl --system-prompt 'Name the team and the order.'",
-    "words": "--task words.csv",
-    "sort, textbook": "--task sort --no-demonstrations",
-    "sort, LoRA": "--task sort --lora-rank 8",
     "calculator": "--env-id calculator",
-    "lift": "--env-id language_tasks:Lift-v0",
-    "chain_sum": reasoning(name="chain_sum", min_terms=2, max_terms=2, min_digits=2, max_digits=2),
-    "gcd": reasoning(name="gcd", min_value=2, max_value=60),
-    "spell_backward": reasoning(name="spell_backward", min_word_len=3, max_word_len=3),
 }
 
 
@@ -48,7 +39,7 @@ class Args:
 
     experiments: tuple[str, ...] = tuple(EXPERIMENTS)
     """names from EXPERIMENTS; with none, only the table is printed"""
-    seeds: tuple[int, ...] = (11, 12, 13)
+    seeds: tuple[int, ...] = (21, 22, 23)
     """a run for each"""
     threads: int = 1
     """for torch"""
@@ -58,7 +49,7 @@ class Args:
 
 def measured(command: list[str], folder: str, threads: int) -> tuple[str, dict[str, float]]:
     """A command's output and what it cost, from the start of Python to its end."""
-    variables = os.environ | {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads), "PYTHONPATH": str(HERE)}
+    variables = os.environ | {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)}
     started = time.monotonic()
     with subprocess.Popen(command, cwd=folder, env=variables, stdout=subprocess.PIPE, text=True) as process:
         output = process.stdout.read() if process.stdout else ""
@@ -79,7 +70,6 @@ def run(experiment: str, seed: int, threads: int) -> dict[str, Any]:
     print(output)
     record = {"experiment": experiment, "flags": EXPERIMENTS[experiment], "seed": seed, "threads": threads}
     record["before"] = round(float(re.findall(r"Exactly right: (.*)%", output)[0]) / 100, 3)
-    record["preload"] = "LD_PRELOAD" in os.environ  # which can change MKL's kernels, and so the time
     record["episodes"] = int(re.findall(r"over (\d+) episodes", output)[0])
     record["conversations"] = [line.strip() for line in output.splitlines() if re.match(r"  ['\"].*['\"]$", line)]
     for key in "exact", "demonstrated_groups":
@@ -93,13 +83,14 @@ def read(path: Path) -> list[dict[str, Any]]:
 
 def write(path: Path, records: list[dict[str, Any]]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("[\n" + ",\n".join(json.dumps(record) for record in records) + "\n]\n")
+    path.write_text("[\n" + ",\n".join(json.dumps(record) for record in records) + "\n]\n", "utf-8")
 
 
 def table_row(experiment: str, records: list[dict[str, Any]]) -> str:
     """The worst case of each cost, and of the score before training."""
     runs = sorted((each for each in records if each["experiment"] == experiment), key=lambda each: each["seed"])
     cells = [f"`{experiment}`", str(runs[0]["episodes"]), f"{max(each['before'] for each in runs):.0%}"]
+    cells.append(", ".join(str(each["seed"]) for each in runs))
     cells.append(", ".join(f"{each['eval_exact_mean']:.0%}" for each in runs))
     cells.append(f"{max(each['cpu_seconds'] for each in runs) / 60:.1f}")
     return f"| {' | '.join(cells)} | {max(each['gb'] for each in runs):.1f} |"

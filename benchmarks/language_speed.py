@@ -65,8 +65,8 @@ def write_inputs(folder: Path, flags: str) -> None:
     prompts = [language.sort_problem(random.Random(n))[0] for n in range(7)]
     prompts[5] += " 7" * 100
     lines = [json.dumps({"prompt": prompt}) + "\n" for prompt in prompts]
-    (folder / "long.jsonl").write_text("".join(lines[:6]))
-    (folder / "test.jsonl").write_text(lines[6])
+    (folder / "long.jsonl").write_text("".join(lines[:6]), "utf-8")
+    (folder / "test.jsonl").write_text(lines[6], "utf-8")
     if "--model large" in flags:
         subprocess.run([sys.executable, __file__, "write large"], cwd=folder, check=True)
 
@@ -82,7 +82,7 @@ def write_large() -> None:
 
 
 def trl_train(args: language.Args, after_step: Callable[[dict[str, float]], None]) -> None:
-    """The same model, prompts and sizes, in float32 with frozen embeddings and no gradient checkpointing."""
+    """The same model, prompts and sizes, in float32 with frozen embeddings, a group in each micro-batch."""
     from datasets import Dataset
     from transformers import TrainerCallback
     from trl.trainer.grpo_config import GRPOConfig
@@ -98,7 +98,8 @@ def trl_train(args: language.Args, after_step: Callable[[dict[str, float]], None
     config = GRPOConfig(
         "out",
         max_steps=args.iterations,
-        per_device_train_batch_size=args.n_groups * args.group_size,
+        per_device_train_batch_size=args.group_size,
+        gradient_accumulation_steps=args.n_groups,
         num_generations=args.group_size,
         max_completion_length=args.max_new_tokens,
         learning_rate=1e-12,
@@ -126,7 +127,7 @@ def measure(case: str) -> None:
         "tokens": [round(mark[2] * args.n_groups * args.group_size) for mark in marks[1:]],
         "gb": round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9, 2),
     }
-    Path(f"process{os.environ.get('RANK', 0)}.json").write_text(json.dumps(record))
+    Path(f"process{os.environ.get('RANK', 0)}.json").write_text(json.dumps(record), "utf-8")
 
 
 def run(case: str) -> dict[str, Any]:
@@ -136,7 +137,7 @@ def run(case: str) -> dict[str, Any]:
         write_inputs(Path(folder), CASES[case])
         subprocess.run([sys.executable, *launcher, __file__, "measure", case], cwd=folder, env=variables, check=True)
         processes = [json.loads(path.read_text()) for path in sorted(Path(folder).glob("process*.json"))]
-    return {"case": case, "flags": CASES[case], "preload": "LD_PRELOAD" in os.environ, "processes": processes}
+    return {"case": case, "flags": CASES[case], "processes": processes}
 
 
 def table_row(record: dict[str, Any]) -> str:
