@@ -164,7 +164,7 @@ class Args:
 def train(args: Args, callback: Callable[[dict[str, float]], bool | None] | None = None) -> "Summary":
     """Train, resume or only evaluate a model. `callback` gets each metrics row, and ends the run with False."""
     args = settled(args)  # checked, and completed from any saved run
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # on Linux, torch then gets its memory in huge pages: far faster
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then takes Linux's huge pages, and faults far less
     with joined_processes(args), closing(make_task(args)) as task:
         seed_global_generators(args.seed)  # so that every process starts with the same adapter
         policy = Policy(args)
@@ -254,10 +254,8 @@ def play(episodes: list[Episode], policy: "Policy", args: Args, demonstrate: boo
     """Take turns until every episode has ended or is cut. To `demonstrate` is to say what the env's info suggests."""
     going = episodes
     for _ in range(args.max_turns):
-        turns = {
-            episode: Turn(policy.encode(episode.messages, set(episode.tokens)), episode.noise) for episode in going
-        }
-        turns = {episode: turn for episode, turn in turns.items() if policy.has_room(turn.prompt)}
+        prompts = {episode: policy.encode(episode.messages, set(episode.tokens)) for episode in going}
+        turns = {episode: Turn(prompt, episode.noise) for episode, prompt in prompts.items() if policy.has_room(prompt)}
         if demonstrate:
             for episode, turn in turns.items():
                 turn.completion = policy.as_completion(episode.info["demonstration"])
@@ -355,7 +353,8 @@ def pieces(turns: list[Turn], size: Callable[[list[Turn]], float], limit: int) -
     """Split turns so that memory does not grow with the batch, and no prompt is padded to a much longer one."""
     piece: list[Turn] = []
     for turn in sorted(turns, key=lambda turn: (len(turn.prompt), turn.prompt, len(turn.completion), turn.completion)):
-        if piece and (size([*piece, turn]) > limit or len(turn.prompt) > 1.25 * len(piece[0].prompt) + 8):
+        is_much_longer = piece and len(turn.prompt) > 1.25 * len(piece[0].prompt) + 8
+        if is_much_longer or (piece and size([*piece, turn]) > limit):
             yield piece
             piece = []
         piece.append(turn)
@@ -425,7 +424,9 @@ def update(
         optimizer.zero_grad(set_to_none=False)
 
     parts = gathered(parts)
-    names = ["policy_loss", "approx_kl", "clipfrac"] + ["reference_kl"] * bool(reference)
+    names = ["policy_loss", "approx_kl", "clipfrac"]
+    if reference:
+        names.append("reference_kl")
     metrics = {f"losses/{name}": sum(part[name] for part in parts) for name in names}
     return metrics | averages(gathered([group_metrics(group) for group in groups]))
 
@@ -475,9 +476,9 @@ class Policy(nn.Module):
         """Control tokens that were typed into a message stay text. Those that the model has `written` stay tokens."""
         from transformers.utils.chat_template_utils import mark_control_tokens
 
-        template, start = self.tokenizer.chat_template, []
-        if not template:
-            template, start = PLAIN_TEXT, self.tokenizer.encode("")
+        options, start = {}, []
+        if not self.tokenizer.chat_template:
+            options, start = {"chat_template": PLAIN_TEXT}, self.tokenizer.encode("")
         elif fault := template_fault(self.tokenizer, messages):
             raise UsageError(f"a chat does not suit the model's chat template: {fault}")
         chat = []
@@ -485,9 +486,7 @@ class Policy(nn.Module):
             own = written if message["role"] == "assistant" else ()
             typed = [pattern for token, pattern in self.controls.items() if token not in own]
             chat.append(mark_control_tokens(message, re.compile("|".join(typed) or "(?!)")))
-        text = self.tokenizer.apply_chat_template(
-            chat, chat_template=template, add_generation_prompt=True, tokenize=False
-        )
+        text = self.tokenizer.apply_chat_template(chat, **options, add_generation_prompt=True, tokenize=False)
         return *start, *self.tokenizer.encode(text, add_special_tokens=False, sanitize_control_tokens=True)
 
     def decode(self, completion: Tokens) -> str:
@@ -665,7 +664,7 @@ def load_model(args: Args) -> tuple[Any, Any, list[str]]:
     elif args.lora_rank:
         lora = peft.LoraConfig(r=args.lora_rank, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
         if all(recurrent_layers(model)):  # a state-space kernel reads this layer's weight, and would skip its adapter
-            lora.exclude_modules = ["out_proj"]
+            lora.exclude_modules = ["mixer.out_proj"]
         try:
             model = peft.get_peft_model(model, lora)
         except ValueError as error:
@@ -716,9 +715,9 @@ def end_tokens(model: Any, tokenizer: Any, controls: Collection[int]) -> list[in
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": "1"}, {"role": "assistant", "content": "My reply"}]
         for later in [], chat[:1]:  # in some templates, only the next message's role ends a reply
-            ending = tokenizer.apply_chat_template(chat + later, tokenize=False).rpartition("My reply")[2]
+            ending = tokenizer.apply_chat_template(chat + later, tokenize=False).partition("My reply")[2]
             tokens += tokenizer.encode(ending, add_special_tokens=False)
-    tokens = [token for token in tokens if token in controls and token != tokenizer.unk_token_id][:1]
+    tokens = [token for token in tokens if token in controls][:1]
     tokens += [tokenizer.eos_token_id, *np.atleast_1d(model.generation_config.eos_token_id).tolist()]
     tokens = [token for token in tokens if token is not None]
     if not tokens:
@@ -900,7 +899,9 @@ def make_task(args: Args) -> Task:
     wants_bare_answers = False
     if not rewards:
         rewards = {"answer": answer_reward}
-        check_answers(problems)
+        for place, row in problems:
+            if not final_answer(answer_text(row.get("answer")) or ""):
+                raise UsageError(f'{place} needs text as its "answer", unless you give --rewards. It has {row!r:.300}')
         worked = [row for _, row in problems if row.get("demonstration") or FINAL_MARK.search(str(row["answer"]))]
         wants_bare_answers = not worked
     seeds = list(range(len(problems)))
@@ -953,12 +954,15 @@ def check_problems(task: Task, policy: Policy, args: Args) -> None:
         if not prompt or not policy.has_room(prompt):
             sizes = f"its prompt has {len(prompt)} tokens, and --max-new-tokens is {args.max_new_tokens}"
             raise UsageError(f"{place} does not fit the model's context of {policy.context}: {sizes}")
-        if answer_reward in task.rewards.values():
+        is_default = answer_reward in task.rewards.values()
+        if is_default:
             answer = final_answer(str(answer_text(episode.columns["answer"])))
             lengths[f"{place} has an answer"] = len(policy.as_completion(answer))
         demonstration = demonstration_for([episode], policy, task, args)
         if demonstration and args.demonstrations and task.training_seeds:
             lengths[f"{place} has a demonstration"] = len(policy.as_completion(demonstration))
+            if is_default and credit(demonstration, episode.columns["answer"]) < 1:
+                raise UsageError(f"{place} has a demonstration that is not right: end it with #### and the answer")
     for what, length in sorted(lengths.items(), key=lambda item: -item[1]):
         check_length(what, length, args)
 
@@ -1126,7 +1130,7 @@ def read_csv(path: Path) -> Iterator[tuple[str, Any]]:
 
 
 def read_parquet(path: Path) -> Iterator[tuple[str, Any]]:
-    from pyarrow.parquet import ParquetFile
+    from pyarrow.parquet import ParquetFile  # type: ignore[import-untyped]
 
     for number, row in enumerate(ParquetFile(path).read().to_pylist(), 1):
         yield f"row {number}", row
@@ -1161,16 +1165,6 @@ def checked(place: str, row: Any) -> Problem:
         kinds = f'text, or messages that await a reply, each with text as its "content" and a "role" from {ROLES}'
         raise UsageError(f'{place} needs a "prompt": {kinds}. It has {row!r:.300}')
     return Problem(place, row)
-
-
-def check_answers(problems: list[Problem]) -> None:
-    """For the default reward."""
-    for place, row in problems:
-        if answer_text(row.get("answer")) is None:
-            raise UsageError(f'{place} needs text as its "answer", unless you give --rewards. It has {row!r:.300}')
-        demonstration = answer_text(row.get("demonstration"))
-        if demonstration and credit(demonstration, row["answer"]) < 1:
-            raise UsageError(f"{place} has a demonstration that is not right: end it with #### and the answer")
 
 
 # ====================================================== Rewards =======================================================
@@ -1275,14 +1269,14 @@ def credit(completion: str, answer: Any) -> float:
 
 
 def final_answer(text: str) -> str:
-    """What follows </think>, and of that what follows ####, and of that what the last \\boxed{} holds."""
+    """Of what follows </think>: what the last \\boxed{} holds, or else what follows ####, or else all of it."""
+    text = text.rpartition("</think>")[2]
     text = text.replace("\N{MINUS SIGN}", "-").replace("\N{EN DASH}", "-")
-    text = text.rpartition("</think>")[2].rpartition("####")[2]
     _, box, inside = text.rpartition("\\boxed{")
     depths = list(accumulate((character == "{") - (character == "}") for character in inside))
     if box and -1 in depths:
-        text = inside[: depths.index(-1)]
-    return text.strip()
+        return inside[: depths.index(-1)].strip()
+    return text.rpartition("####")[2].strip()
 
 
 def comparable(text: str) -> list[Any]:
@@ -1418,10 +1412,7 @@ def score(records: list[Record], args: Args, folder: Path | None) -> Summary:
         summary.run_dir = folder
         row = {"settings": plain_settings(args), **summary, "returns": returns}
         row["conversations"] = [record.messages for record in records]
-        with (
-            suppress(OSError),
-            open(folder / "evaluations.jsonl", "a", encoding="utf-8") as file,
-        ):  # it may be read-only
+        with suppress(OSError), open(folder / "evaluations.jsonl", "a", encoding="utf-8") as file:  # may be read-only
             print(json.dumps(row, default=str), file=file)
     return summary
 
@@ -1590,7 +1581,8 @@ class Run(ExitStack):
         if is_first_process():
             self.write(row)
             self.report(row, records)
-        self.ended_early = any(gathered([self.on_row is not None and self.on_row(row) in (False,)]))
+        wants_to_end = self.on_row is not None and self.on_row(row) in (False,)
+        self.ended_early = any(gathered([wants_to_end]))
 
     def write(self, row: dict[str, float]) -> None:
         if self.saved_at < 0:  # before the first row, so that a folder with anything in it can be resumed
@@ -1827,7 +1819,8 @@ def settled(args: Args) -> Args:
     """Checked settings, in which those that a program left out come from the saved run, if there is one."""
     if os.getcwd() not in sys.path:  # where a user's own modules are
         sys.path.append(os.getcwd())
-    (defaults, fixed), usual, named = saved_defaults(args), vars(Args()), vars(args)["named"]
+    defaults, fixed = saved_defaults(args)
+    usual, named = vars(Args()), vars(args)["named"]
     given = [each.name for each in fields(args) if each.name in named or vars(args)[each.name] != usual[each.name]]
     args = replace(defaults, **{name: vars(args)[name] for name in given})
     check_args(args)
@@ -1840,14 +1833,12 @@ def settled(args: Args) -> Args:
     if args.evaluate and args.task != defaults.task and args.test_file and args.test_file == defaults.test_file:
         raise UsageError(f"the run's --test-file would be scored instead of --task {args.task}: give another, or None")
     if args.evaluate and defaults.test_file and not args.test_file and same_path(args.task, defaults.task):
-        raise UsageError(
-            f"--test-file None would score prompts that the run trained on: it held none of {args.task} out"
-        )
+        raise UsageError("--test-file None would score prompts that the run trained on, since it held none out")
     if args.evaluate and args.run_dir:
         raise UsageError("--evaluate writes to the evaluated run's folder, so it takes no --run-dir")
     source = args.resume or args.evaluate
     if source and ours["model"] != saved["model"] and "checksums" not in read_checkpoint(source)["agent"]:
-        raise UsageError(f"--model conflicts with the saved run, which is too old to know {saved['model']} but by name")
+        raise UsageError(f"--model must stay {saved['model']}, since this run was saved with no checksum of it")
     if args.resume:
         if args.run_dir and not same_path(args.run_dir, folder_of(args.resume)):
             raise UsageError("--resume goes on in the run's folder. For a new run, give its model/ as --model")

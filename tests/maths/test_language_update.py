@@ -267,6 +267,7 @@ def test_demonstrations_teach_what_sampling_never_finds_and_stay_out_of_the_log(
         ("<think>so</think> 1 2", [1, 2], 1),
         ("Not \\boxed{3} but $\\boxed{\\frac{1}{2}}$, I {say}.", "\\frac{1}{2}", 1),
         ("\\boxed{4", 4, 0),
+        ("So \\boxed{4}.\n#### Why", 4, 1),
         ("#### Step 1\nSo \\boxed{4}.", 4, 1),
         ("So \\boxed{1200}.", "600 * 2 = <<600*2=1200>>1200\n#### 1,200", 1),
         ("2 * 2 = 4\n#### 5", "It is \\boxed{4}", 0),
