@@ -91,7 +91,7 @@ def table_row(experiment: str, records: list[dict[str, Any]]) -> str:
     runs = sorted((each for each in records if each["experiment"] == experiment), key=lambda each: each["seed"])
     cells = [f"`{experiment}`", str(runs[0]["episodes"]), f"{max(each['before'] for each in runs):.0%}"]
     cells.append(", ".join(str(each["seed"]) for each in runs))
-    cells.append(", ".join(f"{each['eval_exact_mean']:.0%}" for each in runs))
+    cells.append(", ".join(f"{each['eval_exact_mean']:.1%}" for each in runs))
     cells.append(f"{max(each['cpu_seconds'] for each in runs) / 60:.1f}")
     return f"| {' | '.join(cells)} | {max(each['gb'] for each in runs):.1f} |"
 

@@ -42,7 +42,7 @@ def run(cli, monkeypatch):
 
 def test_the_worked_example(run, capsys):
     language_tasks.write_files(Path())
-    assert json.loads(block(FIRST, "json", "prompt")).keys() == read_lines("tickets.jsonl")[0].keys()
+    assert json.loads(block(FIRST, "json", "shipping")).keys() == read_lines("tickets.jsonl")[0].keys()
     before, trained, again = run(block(FIRST, "sh", "--evaluate"))
     assert before.replace("Evaluation", "Before") in trained and trained.endswith(again)
     assert again.endswith("over 100 episodes\n")
@@ -58,6 +58,22 @@ def test_the_rewards(run):
     assert row["rewards/brief"] == pytest.approx(-0.01 * row["charts/episodic_length"])
     replies = [[{"content": text}] for text in ("billing 1", "repairs 2", "")]
     assert sys.modules["my_rewards"].right_team(replies, ["billing 2"] * 3) == [1, 0, 0]
+
+
+def test_the_worked_steps(run):
+    language_tasks.write_files(Path())
+    assert json.loads(block(FIRST, "json", "demonstration")) in read_lines("steps.jsonl")
+    command = block(FIRST, "sh", "steps.jsonl").strip()
+    assert command.endswith(language_learning.EXPERIMENTS["steps"])
+    run(f"{command} --iterations 1 --max-new-tokens 32")  # this model has a token for each character
+    assert rows(*Path("runs").iterdir())[0]["charts/demonstrated_groups"] == 1
+
+
+def test_the_math_verify_reward():
+    names = {}
+    exec(block(FIRST, "python", "math_verify"), names)
+    replies = ["So it is 0.5", [{"content": "$\\boxed{\\frac{2}{4}}$"}], "So it is 2"]
+    assert names["same_maths"](replies, ["\\frac{1}{2}"] * 3) == [1, 1, 0]
 
 
 def test_the_task_module(run):
