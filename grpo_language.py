@@ -39,7 +39,6 @@ import sys
 import threading
 import time
 import unicodedata
-import uuid
 import warnings
 import zipfile
 import zlib
@@ -150,12 +149,6 @@ class Args:
     """the wandb project for --track"""
     wandb_entity: str | None = None
     """the wandb team for --track; by default your own"""
-
-    def __new__(cls, **keywords: Any) -> "Args":
-        """Note what a program names, for `settled`. `dataclasses.replace` names everything, which says nothing."""
-        args = super().__new__(cls)
-        vars(args)["named"] = set(keywords) if len(keywords) < len(fields(cls)) else set()
-        return args
 
 
 # ====================================================== Training ======================================================
@@ -1430,7 +1423,15 @@ def show(records: list[Record], title: str) -> None:
     mean, spread = (np.mean(returns), np.std(returns)) if returns else (math.nan, math.nan)
     lines.append(f"{title}: mean return {mean:.3f} ± {spread:.3f} over {len(returns)} episodes")
     if is_first_process():
-        tqdm.write("\n".join(lines))
+        say("\n".join(lines))
+
+
+def say(text: str) -> None:
+    try:
+        tqdm.write(text)
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader, such as `head`, has had enough, which is no reason to stop the run
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def digits(number: float) -> str:
@@ -1451,7 +1452,7 @@ def evaluate_only(policy: Policy, task: Task, args: Args) -> Summary:
 
 # =================================================== The run folder ===================================================
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 CHECKPOINT_SECONDS = 60
 TIED = """Every group has tied for 10 iterations, so nothing can be learned: GRPO needs rewards that differ.
 Unless the task is solved, give answers or partial credit, or raise --temperature, --ent-coef or --max-new-tokens."""
@@ -1468,7 +1469,7 @@ class Run(ExitStack):
         self.args, self.on_row, self.parts, self.agent = args, callback, parts, parts["agent"]
         self.task_name = args.env_id or args.task
         name = re.sub(r"[^\w.-]", "-", f"{self.task_name[-80:]}__{args.exp_name[:30]}__{args.seed}")
-        new_folder = f"runs/{name}__{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
+        new_folder = f"runs/{name}__{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
         self.folder = folder_of(args.resume) if args.resume else Path(args.run_dir or new_folder).expanduser()
         self.iteration, self.global_step, self.seconds, self.saved_at = 0, 0, 0.0, -math.inf
         self.ended_early, self.wandb_id, self.tied_for = False, None, 0
@@ -1502,7 +1503,7 @@ class Run(ExitStack):
             if self.args.track:
                 self.start_wandb()
             on_failure.pop_all()
-        print(f"Run folder: {self.folder}", flush=True)
+        say(f"Run folder: {self.folder}")
         self.push(self.say_how_to_resume)
 
     def lock(self) -> None:
@@ -1599,11 +1600,11 @@ class Run(ExitStack):
             table = sys.modules["wandb"].Table(["conversation", "reward", *names], cells)
             self.tell_wandb("log", row | {"completions": table})
         if self.iteration % 5 == 1:
-            tqdm.write(f"  {conversation(records[0])} earns {records[0].total_reward:.2f}")
+            say(f"  {conversation(records[0])} earns {records[0].total_reward:.2f}")
         is_stuck = row["charts/tied_groups"] == 1 and row.get("charts/exact") != 1
         self.tied_for = self.tied_for + 1 if is_stuck else 0
         if self.tied_for == 10:
-            tqdm.write(TIED)
+            say(TIED)
         if "charts/episodic_return" in row:
             self.bar.set_description_str(f"return {digits(row['charts/episodic_return'])}", refresh=False)
         self.bar.update()
@@ -1619,7 +1620,7 @@ class Run(ExitStack):
             self.agent.export(self.folder)
             with self.replacing("summary.json") as file:
                 file.write(json.dumps(summary, indent=2).encode())
-            print(f"Model: {self.folder / 'model'}\nLearning curve: {self.draw_curve()}")
+            say(f"Model: {self.folder / 'model'}\nLearning curve: {self.draw_curve()}")
         show(records, "Evaluation")
         mean_return = summary.get("eval_return_mean")
         self.tell_wandb("log", {"global_step": self.global_step, "eval/episodic_return": mean_return})
@@ -1647,7 +1648,7 @@ class Run(ExitStack):
             command = f"train(Args(resume={str(self.folder)!r}))"  # in a notebook, where there is no file
             if "__file__" in globals():
                 command = shlex.join([sys.executable, __file__, "--resume", str(self.folder)])
-            print(f"Learning curve: {self.draw_curve()}\nStopped. Continue from the last checkpoint with:\n{command}")
+            say(f"Learning curve: {self.draw_curve()}\nStopped. Continue from the last checkpoint with:\n{command}")
 
     def start_wandb(self) -> None:
         import wandb
@@ -1800,6 +1801,16 @@ def json_object(text: str, setting: str) -> dict[str, Any]:
 
 def same_path(first: str | Path, second: str | Path) -> bool:
     return Path(first).expanduser().resolve() == Path(second).expanduser().resolve()
+
+
+def note_names(cls: type, **keywords: Any) -> Any:
+    """Makes each `Args` know which fields a program named. `dataclasses.replace` names all, which says nothing."""
+    args: Any = object.__new__(cls)
+    args.named = set(keywords) if len(keywords) < len(fields(cls)) else set()
+    return args
+
+
+Args.__new__ = note_names  # type: ignore[method-assign]
 
 
 def saved_defaults(args: Args) -> tuple[Args, set[str]]:

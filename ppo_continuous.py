@@ -1114,7 +1114,8 @@ def review(returns: list[float], score: float) -> str:
 
 def say(text: str) -> None:
     try:
-        print(text, flush=True)
+        tqdm.write(text)
+        sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as `head`, has had enough, which is no reason to stop the run
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
@@ -1208,6 +1209,8 @@ class Run(ExitStack):
 
     def restore(self) -> None:
         saved = read_checkpoint(self.folder)
+        if others := {name for name in saved if isinstance(saved[name], dict)} - {"settings", *self.parts}:
+            raise UsageError(f"resuming here would lose the run's {min(others)}: use the program that began it")
         for name in self.parts.keys() & saved.keys():
             self.parts[name].load_state_dict(saved[name])
         self.global_step, self.seconds, self.wandb_id = saved["global_step"], saved["train_seconds"], saved["wandb_id"]
@@ -1529,6 +1532,8 @@ def make_agent(args: Args) -> Agent:
         load_weights(agent, read_checkpoint(source), is_new_run=False)
     elif args.init_from:
         load_weights(agent, read_checkpoint(args.init_from), is_new_run=True)
+        if not any(name.startswith("critic") for name in read_checkpoint(args.init_from)["agent"]):
+            nn.init.zeros_(agent.critic[-1].get_parameter("weight"))  # a new critic's bends would mislead the actor
         moments = agent.observation_moments
         moved = ~moments.varies() & (moments.mean != first)  # a constant's new value must not pass for variation
         moments.mean[moved], moments.std[moved] = first[moved], 1e-30

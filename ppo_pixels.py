@@ -1133,7 +1133,8 @@ def review(returns: list[float], score: float) -> str:
 
 def say(text: str) -> None:
     try:
-        print(text, flush=True)
+        tqdm.write(text)
+        sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as `head`, has had enough, which is no reason to stop the run
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
@@ -1237,6 +1238,8 @@ class Run(ExitStack):
 
     def restore(self) -> None:
         saved = read_checkpoint(self.folder)
+        if others := {name for name in saved if isinstance(saved[name], dict)} - {"settings", *self.parts}:
+            raise UsageError(f"resuming here would lose the run's {min(others)}: use the program that began it")
         for name in self.parts.keys() & saved.keys():
             self.parts[name].load_state_dict(saved[name])
         self.global_step, self.seconds, self.wandb_id = saved["global_step"], saved["train_seconds"], saved["wandb_id"]

@@ -147,7 +147,7 @@ def train(args: Args, **others: Any) -> ppo.Summary:
                 episode_costs = [episode["episode_cost"] for episode in rollout.episodes]  # cost
                 price = multiplier.update(episode_costs, keep=settings.num_envs)  # cost
                 rollout.rewards -= price * costs  # cost: the episodes' returns have been summed already
-                metrics = ppo.update(agent, optimizer, window.make_batch(agent, rollout), settings)
+                metrics = ppo.update(agent, optimizer, window.batch(agent, rollout), settings)
 
                 agent.observation_moments.update(rollout.observations[:-1][rollout.real])
                 metrics |= {"charts/reward_per_step": earned, "charts/multiplier": price}

@@ -18,6 +18,7 @@ APART = {
     "SCRIPT Args train upgraded check_args": [(grpo,), (ppo,), (trpo,), (hybrid,)],
     "Rollout Batch make_batch collect_rollouts": [(grpo,), (ppo,), (trpo,), (hybrid,)],
     "Agent Agent.__init__ try_env": [(grpo,), (ppo, hybrid), (trpo,)],
+    "make_agent": [(grpo, trpo), (ppo, hybrid)],
     "make_envs make_copy": [(grpo,), (ppo, trpo), (hybrid,)],
     "mlp update clipped_policy_loss ratio_metrics": [(grpo,), (ppo, trpo, hybrid)],
     "saved_defaults": [(grpo,), (ppo,), (trpo, hybrid)],

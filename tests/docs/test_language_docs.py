@@ -1,4 +1,4 @@
-"""The examples and tables of the two pages on language models."""
+"""The examples and tables of the page on language models."""
 
 import json
 import re
@@ -14,7 +14,7 @@ from tiny_models import ROOT, read_lines, rows, save_chat_model
 
 import grpo_language as language
 
-FIRST, SECOND = ((ROOT / "docs" / name).read_text("utf-8") for name in ("language.md", "language-turns.md"))
+FIRST, SECOND = (ROOT / "docs/language.md").read_text("utf-8").split("## Tools and turns")
 
 
 def block(page, kind, containing):
@@ -83,6 +83,7 @@ def test_the_task_module(run):
 
 @pytest.mark.slow
 def test_reasoning_gym_and_gem(run):
+    pytest.importorskip("gem")
     run(block(SECOND, "sh", "gem:"))
     Path("my_reasoning.py").write_text(block(SECOND, "python", "reasoning_gym"))
     assert "Greatest Common Divisor" in run(block(SECOND, "sh", "my_reasoning"))[0]

@@ -1,4 +1,4 @@
-"""The commands and programs of docs/project.md, at a small size."""
+"""The commands and programs of the whole project in docs/examples.md, at a small size."""
 
 import importlib
 import json
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import tyro
-from helpers import ROOT, SCRIPTS, blocks, commands, rows
+from helpers import ROOT, SCRIPTS, blocks, commands, rows, section
 
 SMALL = {"--total-timesteps": "600", "--eval-every": "500", "--trials": "2"}
 SHORT = ["--eval-episodes", "1", "--env-kwargs", '{"max_steps": 12}']
@@ -18,7 +18,7 @@ SHORT = ["--eval-episodes", "1", "--env-kwargs", '{"max_steps": 12}']
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.slow
 def test_the_walkthrough(cli, monkeypatch):
-    page = (ROOT / "docs/project.md").read_text()
+    page = section("examples.md", "A whole project")
     wrappers, export = blocks(page, "python")
     Path("my_wrappers.py").write_text(wrappers)
     monkeypatch.setattr(sys, "path", sys.path.copy())
@@ -30,6 +30,8 @@ def test_the_walkthrough(cli, monkeypatch):
         elif (module := importlib.import_module(Path(words[0]).stem)) in SCRIPTS:
             status, _, error = cli(module, *words[1:], *SHORT)
             assert status == 0, error
+        elif module.__name__ == "export":
+            assert cli(module, *words[1:])[0] == 0
         else:
             module.main(tyro.cli(module.Args, args=words[1:]))
     exec(export, {})

@@ -166,6 +166,7 @@ def test_the_calculator_takes_only_two_numbers_and_an_operator(action, observati
 
 @pytest.mark.slow
 def test_a_gem_env_runs_as_it_is(monkeypatch):
+    pytest.importorskip("gem")
     save_chat_model()
     script_replies(monkeypatch, lambda prompt: f"\\boxed{{{prompt.count(';a:')}}}<end>")  # 1, then 2, then 3
     _, groups = played(env_id="gem:game:GuessTheNumber-v0", env_kwargs='{"max_number": 3}', max_new_tokens=12)

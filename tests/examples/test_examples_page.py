@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, blocks, commands, parse, rows
 
-PAGE = (ROOT / "docs/examples.md").read_text("utf-8")
+PAGE = (ROOT / "docs/examples.md").read_text("utf-8").partition("## A whole project")[0]
 EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
 
 

@@ -41,7 +41,7 @@ def test_the_gpu_samples_and_steps_as_the_cpu_does(kind, monkeypatch):
     assert_close(found, gradients(on_cpu, groups, args)[0], atol=1e-4, rtol=1e-2, check_device=False)
 
 
-@pytest.mark.parametrize("lora_rank", [0, 2])
+@pytest.mark.parametrize("lora_rank", [0, pytest.param(2, marks=pytest.mark.simulated)])
 def test_a_short_gpu_run_resumes_as_if_unbroken(lora_rank):
     settings = small(env_id=CHAT, cuda=True, lora_rank=lora_rank, kl_coef=0.1, iterations=2, n_groups=1)
     settings |= {"max_new_tokens": 3, "eval_episodes": 1}

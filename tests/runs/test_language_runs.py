@@ -123,7 +123,7 @@ def test_a_missing_extra_is_named(cli, monkeypatch):
     assert (status, ".[language]" in error) == (2, True)
 
 
-@pytest.mark.parametrize("release", ["release_1fb647e", "format_3"])
+@pytest.mark.parametrize("release", ["release_1fb647e", "format_3", "format_4"])
 def test_a_saved_run_scores_the_same_and_resumes(release, cli):
     shutil.copytree(TESTS / "released" / release / "grpo_language", ".", dirs_exist_ok=True)
     expected, saved_rows, before = json.loads(Path("expected.json").read_text()), rows(), weights()
@@ -137,7 +137,7 @@ def test_a_saved_run_scores_the_same_and_resumes(release, cli):
     assert cli(language, "--resume", "run", "--iterations", len(saved_rows) + 1)[0] == 0
     assert rows()[:-1] == saved_rows and rows()[-1]["global_step"] > saved_rows[-1]["global_step"]
     saved = language.read_checkpoint("run")
-    assert saved["settings"]["demonstrations"] == (release == "format_3")
+    assert saved["settings"]["demonstrations"] == (release != "release_1fb647e")
     assert {state["step"].item() for state in saved["optimizer"]["state"].values()} == {len(rows())}
     for name in trained_weights():
         assert_close(saved["agent"][name], before[name], atol=0.01, rtol=0)

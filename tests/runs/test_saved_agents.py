@@ -104,6 +104,25 @@ def test_a_trained_agents_rate_rises_from_0_before_it_falls_even_across_a_stop(s
     assert [row["charts/learning_rate"] for row in rows()[known:]] == pytest.approx(expected)
 
 
+def test_a_critic_that_is_added_to_a_trained_actor_starts_flat():
+    train(grpo, run_dir="first")
+    agent = ppo.make_agent(ppo.settled(ppo.Args(init_from="first")))
+    assert not agent.critic(torch.randn(5, 2)).any()
+
+
+def test_a_resume_that_would_lose_a_saved_part_is_refused(script, cli):
+    train(
+        edited(
+            script,
+            (
+                "        with closing(make_envs",
+                '        saved["extra"] = nn.Linear(1, 1)\n        with closing(make_envs',
+            ),
+        )
+    )
+    assert "would lose the run's extra" in refusal(cli, script, "--resume")
+
+
 def test_a_fine_tune_keeps_the_noise_and_learns_the_size_of_its_rewards_anew():
     pendulum = {"env_id": "Pendulum-v1", "env_kwargs": "{}"}
     train(ppo, **pendulum, run_dir="first")
