@@ -1428,8 +1428,8 @@ def show(records: list[Record], title: str) -> None:
 
 def say(text: str) -> None:
     try:
-        tqdm.write(text)
-        sys.stdout.flush()
+        with tqdm.external_write_mode():  # above the progress bar
+            print(text, flush=True)
     except BrokenPipeError:  # the reader, such as `head`, has had enough, which is no reason to stop the run
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 

@@ -1133,8 +1133,8 @@ def review(returns: list[float], score: float) -> str:
 
 def say(text: str) -> None:
     try:
-        tqdm.write(text)
-        sys.stdout.flush()
+        with tqdm.external_write_mode():  # above the progress bar
+            print(text, flush=True)
     except BrokenPipeError:  # the reader, such as `head`, has had enough, which is no reason to stop the run
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
@@ -1199,7 +1199,9 @@ class Run(ExitStack):
         self.folder = folder_of(args.resume) if args.resume else Path(args.run_dir or new_folder).expanduser()
         self.global_step, self.seconds, self.saved_at, self.best_return = 0, 0.0, -math.inf, -math.inf
         self.ended_early, self.wandb_id = False, None
-        self.took_over: int | None = 0 if args.init_from else None  # the step at which a trained agent was taken on
+        # A trained agent first only plays, for two horizons, since its critic needs the size of the returns to be known.
+        wait = min(2 * args.num_envs / (1.001 - args.gamma), args.total_timesteps / 2)
+        self.eases_in_from: float | None = wait if args.init_from else None
         self.amounts: set[str] = set()
         self.wandb: Any = None
 
@@ -1244,7 +1246,7 @@ class Run(ExitStack):
             self.parts[name].load_state_dict(saved[name])
         self.global_step, self.seconds, self.wandb_id = saved["global_step"], saved["train_seconds"], saved["wandb_id"]
         planned = saved["settings"]["total_timesteps"]
-        self.took_over = self.global_step if self.args.total_timesteps > planned else saved.get("took_over")
+        self.eases_in_from = self.global_step if self.args.total_timesteps > planned else saved.get("eases_in_from")
         if self.args.eval_every and (self.folder / "best.pt").exists():  # scored anew, as the flags may have changed
             best = make_agent(replace(self.args, evaluate=str(self.folder / "best.pt")))
             self.best_return = means(evaluate(best, self.args, "choosing"), self.amounts)["episodic_return"]
@@ -1277,7 +1279,7 @@ class Run(ExitStack):
             raise RunError(f"NaN or infinite weight at step {self.global_step}")
         state = {"format_version": FORMAT_VERSION, "script": SCRIPT, "settings": plain_settings(self.args)}
         state |= {"global_step": self.global_step, "train_seconds": self.seconds, "best_return": self.best_return}
-        state |= {"wandb_id": self.wandb_id, "took_over": self.took_over, "random_state": torch.get_rng_state()}
+        state |= {"wandb_id": self.wandb_id, "eases_in_from": self.eases_in_from, "random_state": torch.get_rng_state()}
         state |= {"answers": answers(self.agent), **self.agent.layout}
         state |= {key: part.state_dict() for key, part in self.parts.items()}
         with self.replacing(name) as file:
@@ -1291,8 +1293,8 @@ class Run(ExitStack):
 
     def pace(self) -> float:
         """Falls from 1 to 0 over the run. For a trained agent, which full steps would undo, it first rises from 0."""
-        total = self.args.total_timesteps
-        rise = 1.0 if self.took_over is None else (self.global_step - self.took_over + 1) / (total - self.took_over)
+        total, start = self.args.total_timesteps, self.eases_in_from
+        rise = 1.0 if start is None else max(0, self.global_step + 1 - start) / (total - start)
         return min(rise, 1 - self.global_step / total)
 
     def record(self, steps: int, episodes: list[dict[str, float]], metrics: dict[str, Any]) -> None:

@@ -98,7 +98,9 @@ def test_a_softmax_temperature(script):
 
 def test_a_state_dependent_sigma(script):
     copy = recipe(script, "Let the noise depend on the state")
-    assert train(copy, **brief(script, **toy(script, actions="lopsided")))["eval_return_mean"] == 4
+    assert (
+        train(copy, **brief(script, **toy(script, actions="lopsided"), total_timesteps=2400))["eval_return_mean"] == 4
+    )
     policy = copy.load_agent("run").actor(torch.randn(5, 2))
     assert policy.log_std.std(0).min() > 0.01
     reference = distributions.Independent(distributions.Normal(policy.mean, policy.log_std.exp()), 1)

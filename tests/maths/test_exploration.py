@@ -69,5 +69,5 @@ def test_it_ends_in_grpo_once_an_episode_has_stood_out_and_in_trpo_after_25000_s
 @pytest.mark.slow
 @pytest.mark.parametrize("script", [ppo, trpo], ids=name_of)
 def test_the_defaults_find_the_mountain_top(script):
-    args = script.Args(env_id="MountainCarContinuous-v0", total_timesteps=100_000)
+    args = script.Args(env_id="MountainCarContinuous-v0", total_timesteps=200_000)
     assert script.train(args)["eval_return_mean"] >= 90

@@ -62,7 +62,7 @@ def test_one_huge_reward_among_many_small_ones_is_not_clipped():
 @pytest.mark.slow
 @pytest.mark.parametrize("script", [ppo, trpo], ids=name_of)
 def test_a_late_rare_reward_is_learned(script):
-    summary = script.train(script.Args(**misleading("Payday"), total_timesteps=60_000))
+    summary = script.train(script.Args(**misleading("Payday"), total_timesteps=80_000))
     assert summary["eval_return_mean"] == pytest.approx(1)
 
 

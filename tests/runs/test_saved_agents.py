@@ -94,13 +94,15 @@ def test_a_trained_agents_rate_rises_from_0_before_it_falls_even_across_a_stop(s
     start = train(script, learning_rate=0.01, run_dir="first", **unsteered(script))["global_step"]
     if how == "resume":
         args, known = script.Args(resume=shutil.copytree("first", "run"), total_timesteps=400), len(rows("first"))
+        wait = start
     else:
         settings = tiny(script, init_from="first", learning_rate=0.01, total_timesteps=400, **unsteered(script))
-        args, known, start = script.Args(**settings), 0, 0
+        args, known = script.Args(**settings, gamma=0.751), 0
+        wait = 8 * args.num_envs  # two horizons of 4 steps
     script.train(args, callback=lambda row: row["global_step"] < 150)
     script.train(script.Args(resume="run"))
-    steps = np.array([start] + [row["global_step"] for row in rows()[known:-1]])
-    expected = 0.01 * np.minimum((steps - start + 1) / (400 - start), 1 - steps / 400)
+    steps = np.array([start if known else 0] + [row["global_step"] for row in rows()[known:-1]])
+    expected = 0.01 * np.clip((steps - wait + 1) / (400 - wait), 0, 1 - steps / 400)
     assert [row["charts/learning_rate"] for row in rows()[known:]] == pytest.approx(expected)
 
 
