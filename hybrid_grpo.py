@@ -1095,6 +1095,7 @@ def check_copying(args: Args, steps: int = 100) -> None:
 
 MAX_EPISODE_STEPS = 200_000  # an episode with no time limit that lasts this long is taken for endless
 OWN_NAMES = {"return", "length", "terminated", "episodic_return", "episodic_length", "reward_per_step", "SPS"}
+OWN_NAMES |= {"learning_rate", "tied_groups", "simulator_steps"}  # a --log-info key would replace one of these metrics
 ENDLESS = "If it never ends, set a time limit, such as --fallback-limit 1000, which --resume takes too"
 
 
@@ -1259,7 +1260,7 @@ class Run(ExitStack):
         self.folder = folder_of(args.resume) if args.resume else Path(args.run_dir or new_folder).expanduser()
         self.global_step, self.seconds, self.saved_at, self.best_return = 0, 0.0, -math.inf, -math.inf
         self.ended_early, self.wandb_id = False, None
-        # A trained agent first only plays, for two horizons, since its critic needs the size of the returns to be known.
+        # A trained agent first only plays, for two horizons, so that the size of its returns is known.
         wait = min(2 * args.num_envs / (1.001 - args.gamma), args.total_timesteps / 2)
         self.eases_in_from: float | None = wait if args.init_from else None
         self.amounts: set[str] = set()

@@ -100,9 +100,9 @@ def write_run(peer: Any, recorder: Recorder, config: dict[str, Any], folder: Pat
     summary = {"global_step": peer.num_timesteps, "train_seconds": recorder.seconds}
     summary |= {"eval_return_mean": returns.mean(), "eval_return_std": returns.std()}
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(config, default=str))
-    (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in recorder.rows))
-    (folder / "summary.json").write_text(json.dumps(summary))
+    (folder / "config.json").write_text(json.dumps(config, default=str), "utf-8")
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in recorder.rows), "utf-8")
+    (folder / "summary.json").write_text(json.dumps(summary), "utf-8")
     print(f"Evaluation: mean return {returns.mean():.1f} ± {returns.std():.1f} over {len(returns)} episodes")
 
 

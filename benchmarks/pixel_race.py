@@ -109,7 +109,7 @@ def main(args: Args) -> None:
         else:
             run_peer(seed, referee)
         results.setdefault(args.side, {})[str(seed)] = referee.result | {"goal": args.goal, "clock": "CPU"}
-        args.results.write_text(json.dumps(results, indent=2) + "\n")
+        args.results.write_text(json.dumps(results, indent=2) + "\n", "utf-8")
     print(table(results))
 
 

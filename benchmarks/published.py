@@ -46,7 +46,7 @@ class Args:
     """Print the tables, and draw the picture."""
 
     results: Path = RESULTS
-    """holds full.jsonl, control.jsonl and ablation.jsonl, as report.py's --record writes them"""
+    """holds any of full.jsonl, control.jsonl and ablation.jsonl, at any depth, as report.py's --record writes them"""
     out: Path = Path("published.png")
     """the picture"""
 
@@ -57,19 +57,26 @@ def last_tenth(run: Record) -> float:
     return returns[steps > 0.9 * run["global_step"]].mean()
 
 
+def recorded(results: Path) -> dict[str, Path]:
+    """The file of each set that has both published figures and a record."""
+    return {name: path for name in PUBLISHED for path in results.rglob(f"{name}.jsonl")}
+
+
 def scores(results: Path, name: str) -> Scores:
     """Ours, then the published ones. On DeepMind Control those are returns in training, and so ours are too."""
     found: Scores = {}
     score = last_tenth if name == "control" else final_score
-    for (env_id, label), runs in group(read_source(results / f"{name}.jsonl")).items():
+    for (env_id, label), runs in group(read_source(recorded(results)[name])).items():
         task = env_id.rpartition("/")[2].rpartition("-v")[0]
         found.setdefault(NAMES[label], {})[task] = list(map(score, runs))
-    return found | {who: {task: [x] for task, x in row.items()} for who, row in PUBLISHED[name].items()}
+    for who, row in PUBLISHED[name].items():
+        found[who] = {task: [row[task]] for task in found["PPO"] if task in row}
+    return found
 
 
 def tables(results: Path) -> list[str]:
     texts = []
-    for name in PUBLISHED:
+    for name in recorded(results):
         found = scores(results, name)
         rows = [
             [task, *(f"{np.mean(row[task]):,.0f}" if task in row else "" for row in found.values())]
@@ -91,9 +98,10 @@ def ablation(results: Path) -> str:
 
 def draw(results: Path) -> Figure:
     """A group of bars for each task. Ours are solid, with a dot for each seed, and published ones hatched."""
-    figure = Figure(figsize=(11, 5.5), layout="constrained")
-    titles = "MuJoCo: final return", "DeepMind Control: return in training"
-    for panel, name, title in zip(figure.subplots(1, 2), PUBLISHED, titles, strict=True):
+    names = list(recorded(results))
+    figure = Figure(figsize=(7 * len(names), 4), layout="constrained")
+    titles = {"full": "MuJoCo: final return", "control": "DeepMind Control: return in training"}
+    for panel, name in zip(figure.subplots(1, len(names), squeeze=False)[0], names, strict=True):
         found = scores(results, name)
         tasks, height = list(found["PPO"]), 0.8 / len(found)
         for i, (who, row) in enumerate(found.items()):
@@ -106,13 +114,15 @@ def draw(results: Path) -> Figure:
             for place, seeds in zip(places, () if is_published else row.values(), strict=False):
                 panel.plot(seeds, [place] * len(seeds), "k.", markersize=4)
         panel.set_yticks(range(len(tasks)), tasks)
-        panel.set(title=title, ylim=(len(tasks) - 0.5, -0.5))
+        panel.set(title=titles[name], ylim=(len(tasks) - 0.5, -0.5))
         panel.legend(loc="upper center", bbox_to_anchor=(0.5, -0.06), ncols=3, fontsize=8, frameon=False)
     return figure
 
 
 def main(args: Args) -> None:
-    print("\n".join([*tables(args.results), ablation(args.results)]), end="")
+    print("\n".join(tables(args.results)), end="")
+    if (args.results / "ablation.jsonl").exists():
+        print("\n" + ablation(args.results), end="")
     draw(args.results).savefig(args.out, dpi=90)
 
 

@@ -253,7 +253,7 @@ def main(args: Args) -> None:
             draw_leads(pair_by_seed(groups, *args.compare), args.compare[0]).savefig(f"{out}-compare.png")
     if args.record:
         args.record.parent.mkdir(parents=True, exist_ok=True)
-        args.record.write_text("".join(json.dumps(record, separators=(",", ":")) + "\n" for record in records))
+        args.record.write_text("".join(json.dumps(record, separators=(",", ":")) + "\n" for record in records), "utf-8")
     print(text.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding), end="")
 
 

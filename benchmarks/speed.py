@@ -61,7 +61,11 @@ class Args:
 
 @contextlib.contextmanager
 def silence() -> Iterator[None]:
-    with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere), contextlib.redirect_stderr(nowhere):
+    with (
+        open(os.devnull, "w", encoding="utf-8") as void,
+        contextlib.redirect_stdout(void),
+        contextlib.redirect_stderr(void),
+    ):
         yield
 
 
@@ -229,7 +233,7 @@ def main(args: Args) -> None:
     ):
         results[name].append(chosen[name](seed))
         if args.record:
-            args.record.write_text(json.dumps(kept | results) + "\n")
+            args.record.write_text(json.dumps(kept | results) + "\n", "utf-8")
     print("| Comparison | Speed ratio (range) | Steps/s, or time | In the env | Peak MB |\n|---|--:|--:|--:|--:|")
     for name, pairs in results.items():
         print(table_row(name, pairs))

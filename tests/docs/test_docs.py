@@ -81,7 +81,7 @@ def test_tables_come_from_the_recorded_results():
     records = list(results.rglob("*.jsonl"))
     assert records
     for path in records:
-        table = report.table(report.group(report.read_source(path)))
+        table = report.table(report.group(report.read_source(path)), timed=False)
         assert (published.ablation(results) if path.stem == "ablation" else table) in docs, path.name
     assert all(table in docs for table in published.tables(results))
     for name, pairs in json.loads((results / "speed.json").read_text()).items():

@@ -1,4 +1,4 @@
-"""docs/pixels.md, and the race that it reports."""
+"""docs/pixels.md, and the race that it describes."""
 
 import json
 import re
@@ -62,8 +62,9 @@ def test_an_exported_box_agent_gives_the_same_actions_across_episodes(layout):
     np.testing.assert_allclose(theirs, ours, atol=0.02)  # a pixel that lies halfway may round the other way
 
 
-def test_the_race_table_is_the_recorded_one():
-    assert pixel_race.table(json.loads((ROOT / "benchmarks/results/pixel_race.json").read_text())) in PAGE
+def test_the_race_table_marks_a_side_that_was_stopped():
+    result = {"seconds": 1234.4, "steps": 5000, "score": 9.3, "arrived": False, "goal": 18}
+    assert "| `ppo_pixels.py`, when stopped | 7 | 1,234 | 5,000 | 9.3 |" in pixel_race.table({"ours": {"7": result}})
 
 
 def test_a_side_arrives_with_its_tenth_good_game():

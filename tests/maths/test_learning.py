@@ -10,6 +10,8 @@ from helpers import grpo, hybrid, name_of, ppo, trpo
         (grpo, "--n-groups 3", 475),
         pytest.param(grpo, "--advantage zscore", 475, marks=pytest.mark.slow),
         pytest.param(grpo, "--env-id Acrobot-v1 --n-groups 4 --total-timesteps 400000", -100, marks=pytest.mark.slow),
+        pytest.param(grpo, "--env-id Pendulum-v1", -350, marks=pytest.mark.slow),
+        pytest.param(grpo, "--wrappers trap_envs:with_noise --total-timesteps 30000", 200, marks=pytest.mark.slow),
         pytest.param(ppo, "--env-id InvertedPendulum-v5 --total-timesteps 100000", 950, marks=pytest.mark.slow),
         pytest.param(ppo, "--env-id CartPole-v1 --total-timesteps 100000", 475, marks=pytest.mark.slow),
         pytest.param(trpo, "--env-id CartPole-v1 --total-timesteps 100000", 475, marks=pytest.mark.slow),

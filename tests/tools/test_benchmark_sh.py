@@ -39,7 +39,10 @@ def test_every_row_is_a_valid_command_with_a_folder_of_its_own():
     assert not list(Path().iterdir())
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("benchmarks/results/*.jsonl")), ids=lambda path: path.stem)
+RECORDS = sorted([*ROOT.glob("benchmarks/results/*.jsonl"), *ROOT.glob("benchmarks/results/partial/*.jsonl")])
+
+
+@pytest.mark.parametrize("path", RECORDS, ids=lambda path: path.stem)
 def test_recorded_results_have_the_settings_that_their_rows_give_today(path):
     """So a changed default cannot leave the docs with scores that their commands no longer give.
 
@@ -55,7 +58,7 @@ def test_recorded_results_have_the_settings_that_their_rows_give_today(path):
         today[args.env_id, args.exp_name] = records.comparable(settings) | unused
     groups = records.group(records.read_source(path))
     recorded = {row: runs[0]["settings"] | unused for row, runs in groups.items()}
-    assert recorded == today
+    assert recorded == ({row: today[row] for row in recorded} if path.parent.name == "partial" else today)
 
 
 @pytest.mark.parametrize(
