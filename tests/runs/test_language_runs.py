@@ -127,7 +127,8 @@ def test_a_missing_extra_is_named(cli, monkeypatch):
 def test_a_saved_run_scores_the_same_and_resumes(release, cli):
     shutil.copytree(TESTS / "released" / release / "grpo_language", ".", dirs_exist_ok=True)
     expected, saved_rows, before = json.loads(Path("expected.json").read_text()), rows(), weights()
-    assert "--model must stay base" in cli(language, "--evaluate", "run", "--model", "other")[2]
+    if release != "format_4":  # which knows its base by a checksum
+        assert "--model must stay base" in cli(language, "--evaluate", "run", "--model", "other")[2]
     summary = language.train(language.Args(evaluate="run"))
     for key in "eval_return_mean", "eval_return_std":
         assert summary[key] == pytest.approx(expected["summary"][key])

@@ -54,7 +54,7 @@ def test_a_saved_run_is_protected(cli):
         (["--resume", "run", "--env-kwargs", '{"length": 9}'], "--env-kwargs {'length': 9} conflicts"),
         (["--evaluate", "run", "--channels", 8], "--channels 8 conflicts"),
         (["--init-from", "run", "--image-size", 42], "--image-size 42 conflicts"),
-        (["--evaluate", "run", "--env-kwargs", '{"box": true}'], "the saved agent has the choices [2]"),
+        (["--evaluate", "run", "--env-kwargs", '{"box": true}'], "it has the choices [2], and this env has None"),
         (flags(LAMP | {"run_dir": "run"}), "already holds a run"),
     ]:
         status, _, error = cli(pixels, *words)
