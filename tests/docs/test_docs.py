@@ -8,7 +8,6 @@ import sys
 import tomllib
 from pathlib import Path
 
-import numpy as np
 import published
 import pytest
 import report
@@ -91,10 +90,9 @@ def test_tables_come_from_the_recorded_results():
 def test_the_readmes_figures_come_from_the_recorded_results():
     readme = " ".join((ROOT / "README.md").read_text().split())
     races = json.loads((published.RESULTS / "speed.json").read_text())
-    ratios = {
-        name: np.median([a["solves/s"] / b["solves/s"] for a, b in races[name]]) for name in races if "Zoo" in name
-    }
-    assert re.findall(r"([\d.]+) times sooner", readme) == [f"{ratio:.1f}" for ratio in ratios.values()]
+    cheetah, (lander,) = ([a["solves/s"] / b["solves/s"] for a, b in races[name]] for name in races if "Zoo" in name)
+    assert f"from {min(cheetah):.1f} to {max(cheetah):.1f} times sooner" in readme
+    assert f"LunarLanderContinuous {lander:.1f} times sooner" in readme
 
     cameras = report.read_source(published.RESULTS / "other/cameras.jsonl")
     assert f"{int(10 * min(run['eval_return_mean'] for run in cameras))}% of the best return or more" in readme
