@@ -227,7 +227,7 @@ def collect_rollout(envs: Any, agent: "Agent", args: Args, global_step: int) -> 
     seeds, groups = make_seeds("training", args.num_envs, args.seed, global_step), start_groups(args)
     observation, _ = envs.reset(seed=[seeds[group] for group in groups])
     first_in_group = np.searchsorted(groups, groups)
-    if (observation != observation[first_in_group]).any():
+    if not np.array_equal(observation, observation[first_in_group], equal_nan=True):
         raise RunError("a group's episodes must share a start, but this env ignores its seed: use self.np_random")
     agent.observation_moments.centre_on_first(observation)  # a new run has no statistics yet
 
@@ -392,7 +392,8 @@ def make_batch(agent: "Agent", reference: "Agent", rollout: Rollout, args: Args)
         if args.baseline:
             advantages = gains(rollout.observations, rewards, real, args.gamma, args.gae_lambda)
         returns = rounded(rewards.sum(0), rewards)
-        advantages *= tiers(returns, args.n_groups) / args.n_groups if np.ptp(returns) > 0 else 0
+        advantages *= tiers(returns, args.n_groups) / args.n_groups
+        advantages *= np.ptp(returns) > 0  # if all returns tie, no episode is better than another
     if advantages.any():
         agent.advantage_moments.update(advantages[real])
         if args.norm_adv and args.advantage == "rank":  # a batch's own spread would shrink a rare, large reward

@@ -16,8 +16,8 @@ Paper: Schulman et al. 2017, arXiv 1707.06347. The maths is that of ppo_continuo
     only the critic's small errors are not magnified (--advantage-floor).
   - In an Atari game, a lost life ends the episode for the advantages. Logged returns are whole games.
 
-Shapes: T steps, N envs, B real steps in a batch (at most T * N), act_dim an action's flat size, which discrete actions
-lack. An observation has parts: each of its images (H, W, C), then one vector (D,) of all its other numbers, if any. A
+Shapes: T steps, N envs, B real steps in a batch (at most T * N), act_dim an action's flat size.
+An observation has parts: each of its images (H, W, C), then one vector (D,) of all its other numbers, if any. A
 stack holds the last K of each part: (S, S, K * C) for an image, shrunk to S x S, and (K * D,) for the vector.
 
 Read from `train` to the end of Update, which is the whole algorithm. Until Networks, know that `agent.push` adds an
