@@ -68,9 +68,9 @@ hybrid  hybrid-grpo  hybrid_grpo     Reacher-v5           $scarce --num-samples 
 hybrid  plain-ppo    ppo_continuous  Reacher-v5           $scarce
 
 pong    pixels       ppo_pixels      PongNoFrameskip-v4
-atari   pixels       ppo_pixels      BreakoutNoFrameskip-v4 --total-timesteps 1500000
+atari   pixels       ppo_pixels      BreakoutNoFrameskip-v4 --total-timesteps 1000000
 atari   pixels       ppo_pixels      SpaceInvadersNoFrameskip-v4 --total-timesteps 1000000
-atari   pixels       ppo_pixels      MsPacmanNoFrameskip-v4 --total-timesteps 1000000
+car     pixels       ppo_pixels      CarRacing-v3         --total-timesteps 300000
 
 TABLE
     # GRPO's variants on a task that rewards long episodes, and on one with Box actions.
@@ -100,7 +100,7 @@ PARTS
 usage() {
     cat <<'USAGE'
 Usage: ./benchmark.sh [options] [-- flags for every run]        or: sbatch --array=0-N benchmark.sh [the same]
-  --set NAME       quick (default), grpo, landers, early, full, control, ablation, variants, hybrid, pong, atari, or all
+  --set NAME       quick (default), grpo, landers, early, full, control, ablation, variants, hybrid, pong, atari, car or all
   --rows REGEX     only the rows whose NAME/TASK matches, such as 'ppo/(Hopper|Walker)'
 Or, for an experiment of your own:
   --script FILE    such as ppo_continuous.py, or your edited copy
@@ -114,8 +114,8 @@ With either:
   --track          log to wandb, grouped by row and tagged with the commit
   --dry-run        print each run's array index and command, and run nothing
 Finished runs are skipped and interrupted ones resumed, unless their settings differ from the command's.
-Set PYTHON to choose the interpreter. Rows with --vectorization envpool need EnvPool, the landers Box2D, the control
-set dm_control and shimmy, and pong and atari ale-py.
+Set PYTHON to choose the interpreter. Rows with --vectorization envpool need EnvPool, the landers and car Box2D, the
+control set dm_control and shimmy, and pong and atari ale-py.
 USAGE
 }
 

@@ -513,8 +513,8 @@ class Soap(torch.optim.Adam):
 
     def __init__(self, groups: list[dict[str, Any]], learning_rate: float, soap_dim: int) -> None:
         super().__init__(groups, learning_rate, betas=(0.9, 0.99 if soap_dim else 0.999), eps=1e-5, fused=True)
-        matrices = [weight for group in self.param_groups for weight in group["params"] if weight.ndim == 2]
-        self.sides = {weight: [i for i in (0, 1) if 1 < weight.shape[i] <= soap_dim] for weight in matrices}
+        matrices = [weight for group in self.param_groups for weight in group["params"] if weight.ndim > 1]
+        self.sides = {weight: [i for i in (0, 1) if 1 < weight.flatten(1).shape[i] <= soap_dim] for weight in matrices}
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -539,7 +539,7 @@ class Soap(torch.optim.Adam):
         covariances, bases = state.setdefault("covariances", {}), state.setdefault("bases", {})
         step = int(state["step"])
         for side in sides:
-            rows = gradient.movedim(side, 0)
+            rows = gradient.flatten(1).movedim(side, 0)
             covariances[side] = covariance = rows @ rows.T + 0.99 * covariances.get(side, 0)
             if step % 32 == 0 or 32 % step == 0:
                 identity = torch.eye(len(rows), device=rows.device)
@@ -551,11 +551,12 @@ class Soap(torch.optim.Adam):
                 state["exp_avg_sq"] = turned(state["exp_avg_sq"], {side: change.square()})
 
 
-def turned(matrix: Tensor, bases: dict[int, Tensor]) -> Tensor:
-    """bases[0]^T @ matrix @ bases[1], or as much of that as there are bases for."""
+def turned(weight: Tensor, bases: dict[int, Tensor]) -> Tensor:
+    """bases[0]^T @ weight @ bases[1], or as much of that as there are bases for. A convolution has a row per filter."""
+    matrix = weight.flatten(1)
     for side, basis in bases.items():
         matrix = basis.T @ matrix if side == 0 else matrix @ basis
-    return matrix
+    return matrix.view_as(weight)
 
 
 # ====================================================== Networks ======================================================
@@ -1674,9 +1675,8 @@ def saved_defaults(args: Args) -> tuple[Args, set[str]]:
         if "return_moments.mean" in saved["agent"]:  # it has a critic
             fixed.add("critic_norm")
         inherited = {name: x for name, x in saved["settings"].items() if name in fixed | {"env_id", "env_kwargs"}}
-        return Args(
-            **usual | inherited, wrappers=tuple(saved["settings"].get("wrappers", ()))
-        ), fixed & inherited.keys()
+        wrappers = tuple(saved["settings"].get("wrappers", ()))
+        return Args(**usual | inherited, wrappers=wrappers), fixed & inherited.keys()
     return Args(**usual), set()
 
 

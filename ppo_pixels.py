@@ -1,26 +1,26 @@
 """PPO on images, in one file.
 
     python ppo_pixels.py
-    python ppo_pixels.py --env-id CarRacing-v3 --total-timesteps 100000
+    python ppo_pixels.py --env-id CarRacing-v3 --total-timesteps 300000
 
 Each iteration:
   1. Play `num_steps` steps in each of `num_envs` envs.
   2. Estimate how much better each action did than the critic expected (GAE).
-  3. For a few epochs, make the better actions likelier, within a clip range, and fit the critic.
+  3. Make the better actions likelier, within a clip range, and fit the critic.
 
-Paper: Schulman et al. 2017, arXiv 1707.06347. The maths is that of ppo_continuous.py. Pixels change this:
+Paper: Schulman et al. 2017, arXiv 1707.06347. The maths is that of ppo_continuous.py, with two of its additions, the
+window and SOAP. Pixels change this:
   - Images are shrunk, and the last few observations are stacked, which shows what moves.
   - Each pixel's running mean is subtracted, which removes the background. Each channel is divided by one spread.
-  - The actor and the critic share a small convolutional trunk, whose weights Muon trains (Jordan et al. 2024).
-  - The critic's pull on that trunk is held to a multiple of the actor's (--balance-gradients), and advantages that are
-    only the critic's small errors are not magnified (--advantage-floor).
+  - The actor and the critic share a small convolutional trunk. The critic's pull on it is held to a multiple of the
+    actor's (--balance-gradients).
   - In an Atari game, a lost life ends the episode for the advantages. Logged returns are whole games.
 
 Shapes: T steps, N envs, B real steps in a batch (at most T * N), act_dim an action's flat size.
 An observation has parts: each of its images (H, W, C), then one vector (D,) of all its other numbers, if any. A
 stack holds the last K of each part: (S, S, K * C) for an image, shrunk to S x S, and (K * D,) for the vector.
 
-Read from `train` to the end of Update, which is the whole algorithm. Until Networks, know that `agent.push` adds an
+Read from `train` to the end of Update, which is the algorithm. Until Networks, know that `agent.push` adds an
 observation to the stacks, and that `agent.features` maps stacks to what `agent.actor` and `agent.critic` take.
 To change it, copy the file, and name your runs with --exp-name. Each leaves a folder with its agent, curve.png, and
 metrics.jsonl for your own plots.
@@ -42,7 +42,8 @@ import sys
 import time
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, fields, replace
 from functools import partial
@@ -72,27 +73,29 @@ class Args:
     clip_coef: float = 0.2
     """how far an action's probability ratio may move from 1 and still be rewarded; higher takes bolder steps"""
     ent_coef: float = 0.01
-    """weight of the entropy bonus; higher keeps the policy exploring"""
+    """weight of the entropy bonus, which keeps the policy exploring; it falls as the learning rates do"""
     vf_coef: float = 2.0
     """the length of the critic's gradient in the shared trunk, relative to the actor's"""
     balance_gradients: bool = True
     """hold that ratio and centre the critic's errors; without this, --vf-coef just weighs the critic's loss"""
-    max_grad_norm: float = 0.5
-    """longer gradients are shortened to this length"""
-    update_epochs: int = 2
+    max_grad_norm: float | None = None
+    """shorten longer gradients to this length, which also plays down rare, large rewards"""
+    update_epochs: int = 1
     """passes over each batch; more learns more per step and takes longer"""
-    num_minibatches: int = 4
+    num_minibatches: int = 8
     """gradient steps per pass"""
     learning_rate: float = 1e-3
     """Adam's step size, for the heads and the biases; it falls linearly to 0 over the run"""
-    muon_rate: float = 0.02
-    """Muon's step size, for the trunk's weights; it falls in the same way"""
+    trunk_rate: float = 4e-3
+    """SOAP's step size, for the trunk's weights; it falls in the same way"""
+    window: int = 4
+    """how many of the latest rollouts each update trains on; 1 is on-policy"""
+    soap_dim: int = 128
+    """SOAP turns the sides of weight matrices that are at most this long; 0 is plain Adam"""
     gamma: float = 0.99
     """discount per step; nearer 1 looks further ahead"""
-    gae_lambda: float = 0.85
+    gae_lambda: float = 0.8
     """0 trusts the critic (less noise), 1 trusts the rewards that followed (less bias)"""
-    advantage_floor: float = 0.2
-    """advantages are divided by their spread, but by no less than this, so that the critic's small errors stay small"""
     num_envs: int = 16
     """envs played side by side"""
     num_steps: int = 32
@@ -186,19 +189,21 @@ def train(args: Args, callback: Callable[[dict[str, float]], bool | None] | None
         matrices = [weight for weight in agent.trunk.parameters() if weight.ndim > 1]
         others = [weight for weight in agent.parameters() if weight not in set(matrices)]
         optimizer = torch.optim.Adam(others, args.learning_rate, eps=1e-5, fused=True)
-        muon = Muon(matrices, {"lr": args.muon_rate})
-        saved = {"agent": agent, "optimizer": optimizer, "muon": muon}  # what a checkpoint holds
+        soap = Soap([{"params": matrices}], args.trunk_rate, args.soap_dim)  # addition
+        saved = {"agent": agent, "optimizer": optimizer, "soap": soap}  # what a checkpoint holds
+        window = Window(args)  # addition
 
         with closing(make_envs(args)) as envs, Run(args, callback, **saved) as run:
             rollouts = collect_rollouts(envs, agent, args, run.global_step)
             while not run.is_over():
                 optimizer.param_groups[0]["lr"] = run.pace() * args.learning_rate  # the pace falls from 1 to 0
-                muon.param_groups[0]["lr"] = run.pace() * args.muon_rate
+                soap.param_groups[0]["lr"] = run.pace() * args.trunk_rate
 
                 rollout = next(rollouts)
                 agent.update_moments(rollout)  # first, so that no update depends on the env's units
-                metrics = {"charts/reward_per_step": rollout.rewards[rollout.real].mean()}
-                metrics |= update(agent, [optimizer, muon], rollout, args)
+                batch = window.batch(agent, rollout)  # addition, around make_batch
+                metrics = update(agent, [optimizer, soap], batch, run.pace() * args.ent_coef, args)
+                metrics["charts/reward_per_step"] = rollout.rewards[rollout.real].mean()
                 run.record(int(rollout.real.sum()), rollout.episodes, metrics)
             envs.close()  # before the evaluation, since some simulators allow only one open copy
             return run.finish()
@@ -301,28 +306,30 @@ class Batch(NamedTuple):
 
     stacks: list[Tensor]  # (B, ...) for each part
     actions: Tensor  # (B, act_dim)
-    log_probs: Tensor  # (B,), under the policy that acted
+    log_probs: Tensor  # (B,), under the old policy: the one that the update starts from
     advantages: Tensor  # (B,)
     values: Tensor  # (B,)
     returns: Tensor  # (B,), the critic's targets
 
 
 @torch.no_grad()
-def make_batch(agent: "Agent", rollout: Rollout, args: Args) -> Batch:
-    """Judge a rollout by the networks as they are now."""
+def make_batch(agent: "Agent", rollout: Rollout, features: Tensor, gae_lambda: float | np.ndarray, args: Args) -> Batch:
+    """Judge a rollout by the networks as they are now. `features` (T + 1, N, hidden_dim) are those of its stacks."""
     rewards, real = normalize_rewards(rollout.rewards, rollout, agent.return_moments), rollout.real
-    features = agent.features([part.flatten(0, 1) for part in rollout.stacks])
-    values = agent.critic(features).view(-1, args.num_envs).cpu().numpy()  # (T + 1, N)
+    values = agent.critic(features).squeeze(-1).cpu().numpy()  # (T + 1, N)
     deltas = td_errors(rewards, values[:-1], values[1:], rollout.terminated, args.gamma)
-    advantages = gae(deltas, rollout.terminated | rollout.truncated, args.gamma, args.gae_lambda)
+    advantages = gae(deltas, rollout.terminated | rollout.truncated, args.gamma, gae_lambda)
 
     # Indexing by `real` drops the resets, and turns (T, N) into (B,).
     stacks, actions = [part[:-1][real] for part in rollout.stacks], rollout.actions[real]
     values, advantages = values[:-1][real], advantages[real]
     returns = values + advantages
-    advantages = (advantages - advantages.mean()) / (max(advantages.std(), args.advantage_floor) + 1e-8)
+    advantages -= advantages.mean()
+    agent.advantage_moments.update(advantages)
+    advantages /= float(agent.advantage_moments.std) + 1e-8  # the batch's own spread would shrink a rare, large reward
+    log_probs = agent.actor(features[:-1][real]).log_prob(actions)
     tensor = features.new_tensor  # float32, on the networks' device
-    return Batch(stacks, actions, rollout.log_probs[real], tensor(advantages), tensor(values), tensor(returns))
+    return Batch(stacks, actions, log_probs, tensor(advantages), tensor(values), tensor(returns))
 
 
 # ======================================================= Update =======================================================
@@ -370,10 +377,8 @@ def explained_variance(values: Tensor, returns: Tensor) -> float:
     return 1 - (returns - values).var(correction=0).item() / variance if variance > 0 else 0.0
 
 
-def update(agent: "Agent", optimizers: list[torch.optim.Optimizer], rollout: Rollout, args: Args) -> dict[str, float]:
-    """Train the actor and the critic on one rollout. Of the metrics, the losses are the last minibatch's."""
-    batch = make_batch(agent, rollout, args)
-    parameters = list(agent.parameters())
+def update(agent: "Agent", optimizers: list, batch: Batch, ent_coef: float, args: Args) -> dict[str, float]:
+    """Train the actor and the critic on one batch. Of the metrics, the losses are the last minibatch's."""
     if args.balance_gradients:
         # Past a time limit, values climb for a long time. An error that all states share must not reshape the trunk.
         agent.critic.bias.data += (batch.returns - batch.values).mean()
@@ -386,13 +391,14 @@ def update(agent: "Agent", optimizers: list[torch.optim.Optimizer], rollout: Rol
             policy_loss = clipped_policy_loss(log_ratio.exp(), part.advantages, args.clip_coef)
             value_loss = 0.5 * nn.functional.mse_loss(agent.critic(features).squeeze(-1), part.returns)
             entropy = policy.entropy()  # the mean over the minibatch
-            actor_loss = policy_loss - args.ent_coef * entropy
+            actor_loss = policy_loss - ent_coef * entropy
             balance = gradient_ratio(actor_loss, value_loss, features) if args.balance_gradients else 1
             loss = actor_loss + args.vf_coef * balance * value_loss
 
             agent.zero_grad()
             loss.backward()
-            nn.utils.clip_grad_norm_(parameters, args.max_grad_norm, foreach=True)
+            if args.max_grad_norm:
+                nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm)
             for optimizer in optimizers:
                 optimizer.step()
             log_ratios.append(log_ratio.detach())
@@ -404,21 +410,101 @@ def update(agent: "Agent", optimizers: list[torch.optim.Optimizer], rollout: Rol
     }
 
 
-class Muon(torch.optim.Optimizer):
-    """Momentum with every singular value moved near 1. torch's own takes no convolutions, and is slow on most CPUs."""
+# ===================================================== Additions ======================================================
+
+
+class Window:
+    """Trains on the last few rollouts. They can then be short, so the policy moves often, and on no less data.
+
+    An older policy may have acted. So each step is weighted by how much likelier its action has become, up to 2 times,
+    and GAE's sum fades at an action that has become less likely (V-trace).
+    """
+
+    def __init__(self, args: Args) -> None:
+        self.args = args
+        self.rollouts: deque[Rollout] = deque(maxlen=args.window)
+
+    @torch.no_grad()
+    def batch(self, agent: "Agent", newest: Rollout) -> Batch:
+        self.rollouts.append(newest)
+        rollout = self.joined()
+        pieces = zip(*(part.flatten(0, 1).split(128) for part in rollout.stacks), strict=True)  # these fit the cache
+        features = torch.cat([agent.features(piece) for piece in pieces]).unflatten(0, (-1, self.args.num_envs))
+        log_probs = agent.actor(features[:-1]).log_prob(rollout.actions)  # (T, N)
+        weights = (log_probs - rollout.log_probs).exp().clamp(max=2)
+        traces = weights.clamp(max=1)
+        next_traces = traces.roll(-1, 0).cpu().numpy()  # row t looks ahead through the action of row t + 1
+
+        batch = make_batch(agent, rollout, features, self.args.gae_lambda * next_traces, self.args)
+        returns = batch.values + traces[rollout.real] * (batch.returns - batch.values)  # V-trace's targets
+        return batch._replace(advantages=weights[rollout.real] * batch.advantages, returns=returns)
+
+    def joined(self) -> Rollout:
+        """The rollouts one after another, as one long one."""
+        columns: dict[str, Any] = {}
+        for name in vars(self.rollouts[0]):
+            parts = [getattr(rollout, name) for rollout in self.rollouts]
+            if name == "stacks":  # each rollout's last row is the next one's first
+                cameras = zip(*parts, strict=True)
+                columns[name] = [torch.cat([x[:-1] for x in older] + [last]) for *older, last in cameras]
+            else:
+                columns[name] = torch.cat(parts) if isinstance(parts[0], Tensor) else np.concatenate(parts)
+        return Rollout(**columns)
+
+
+class Soap(torch.optim.Adam):
+    """Adam, with each weight matrix turned into the basis in which its gradient's rows and columns are uncorrelated.
+
+    It gets further on the same data. Adam scales each coordinate alone, so it crawls along a valley between the axes.
+    Here the axes follow the valleys (Vyas et al. 2024, arXiv 2409.11321). A side longer than `soap_dim` is not turned.
+    """
+
+    def __init__(self, groups: list[dict[str, Any]], learning_rate: float, soap_dim: int) -> None:
+        super().__init__(groups, learning_rate, betas=(0.9, 0.99 if soap_dim else 0.999), eps=1e-5, fused=True)
+        matrices = [weight for group in self.param_groups for weight in group["params"] if weight.ndim > 1]
+        self.sides = {weight: [i for i in (0, 1) if 1 < weight.flatten(1).shape[i] <= soap_dim] for weight in matrices}
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        for weight in self.param_groups[0]["params"]:
-            momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight))
-            momentum.lerp_(weight.grad, 0.1)
-            matrix = weight.grad.lerp(momentum, 0.9).flatten(1)
-            matrix = matrix / (matrix.norm() + 1e-12)
-            for _ in range(5):  # Newton-Schulz: each singular value s becomes 3.4445 s - 4.775 s^3 + 2.0315 s^5
-                gram = matrix @ matrix.T
-                factor = gram.addmm(gram, gram, beta=-4.775, alpha=2.0315)
-                matrix = matrix.addmm(factor, matrix, beta=3.4445)
-            weight -= self.param_groups[0]["lr"] * matrix.view(weight.shape)
+        """Turn the gradient, let Adam take its step in the weight's place, and turn that step back."""
+        decays = any(group["weight_decay"] for group in self.param_groups)
+        before = {}
+        for weight in self.sides:
+            if self.sides[weight] and weight.grad is not None:
+                bases = self.state[weight].get("bases", {})
+                origin = turned(weight, bases).clone() if decays else 0.0  # Adam reads a weight only to decay it
+                before[weight] = weight.clone(), weight.grad, origin
+                weight.grad = turned(weight.grad, bases)
+                weight[:] = origin
+        super().step()
+        for weight, (start, gradient, origin) in before.items():
+            back = {side: basis.T for side, basis in self.state[weight].get("bases", {}).items()}
+            weight.copy_(start + turned(weight - origin, back))
+            self.follow(self.state[weight], gradient, self.sides[weight])
+
+    def follow(self, state: dict[str, Any], gradient: Tensor, sides: list[int]) -> None:
+        """Track each side's covariance. Its eigenvectors become the basis at steps 1, 2, 4, ... 32, 64, 96, ..."""
+        covariances, bases = state.setdefault("covariances", {}), state.setdefault("bases", {})
+        step = int(state["step"])
+        for side in sides:
+            rows = gradient.flatten(1).movedim(side, 0)
+            covariances[side] = covariance = rows @ rows.T + 0.99 * covariances.get(side, 0)
+            if step % 32 == 0 or 32 % step == 0:
+                identity = torch.eye(len(rows), device=rows.device)
+                scaled = covariance / (covariance.trace() + 1e-30) + 1e-7 * identity
+                basis = torch.linalg.eigh(scaled.double()).eigenvectors.float()  # in float32 it may not converge
+                change = bases.get(side, identity).T @ basis
+                bases[side] = basis
+                state["exp_avg"] = turned(state["exp_avg"], {side: change})  # Adam's averages move to the new basis
+                state["exp_avg_sq"] = turned(state["exp_avg_sq"], {side: change.square()})
+
+
+def turned(weight: Tensor, bases: dict[int, Tensor]) -> Tensor:
+    """bases[0]^T @ weight @ bases[1], or as much of that as there are bases for. A convolution has a row per filter."""
+    matrix = weight.flatten(1)
+    for side, basis in bases.items():
+        matrix = basis.T @ matrix if side == 0 else matrix @ basis
+    return matrix.view_as(weight)
 
 
 # ====================================================== Networks ======================================================
@@ -445,7 +531,7 @@ class Agent(nn.Module):
         else:
             self.actor = CategoricalActor(hidden_dim, env.action_space)
         self.critic = linear(hidden_dim, 1, 1.0)
-        self.return_moments = RunningMoments()
+        self.return_moments, self.advantage_moments = RunningMoments(), RunningMoments(memory=40_000)
         self.reset()
 
     @property
@@ -467,7 +553,7 @@ class Agent(nn.Module):
             pushed.append(torch.cat([*older, newest], -1))
         return pushed
 
-    def features(self, stacks: list[Tensor]) -> Tensor:
+    def features(self, stacks: Sequence[Tensor]) -> Tensor:
         """From (B, ...) for each part to (B, hidden_dim)."""
         encoded = [encoder(stack) for encoder, stack in zip(self.trunk.encoders, stacks, strict=True)]
         return self.trunk.joint(torch.cat(encoded, -1))
@@ -693,15 +779,16 @@ class CategoricalActor(nn.Module):
 class RunningMoments(nn.Module):
     """Mean and standard deviation of everything seen so far, held in buffers so that they are saved with the agent."""
 
-    def __init__(self, *shape: int) -> None:
+    def __init__(self, *shape: int, memory: int = 2**62) -> None:
         super().__init__()
+        self.memory = memory  # the past counts for at most this many values
         self.count: Tensor = nn.Buffer(torch.tensor(0))
         self.mean: Tensor = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
         self.std: Tensor = nn.Buffer(torch.full(shape, 1e-30, dtype=torch.float64))  # so the first rollout is blind
 
     def update(self, values: np.ndarray) -> None:
         """Pooled variance = the weighted mean of the two variances + the variance between the two means."""
-        self.count += len(values)
+        self.count = self.count.clamp(max=self.memory) + len(values)
         share = len(values) / int(self.count)
         shift, variance = self.mean.new_tensor(values.mean(0)) - self.mean, self.mean.new_tensor(values.var(0))
         self.mean += share * shift
@@ -1443,23 +1530,28 @@ def read_checkpoint(source: str | Path) -> dict[str, Any]:
 
 def upgraded(saved: dict[str, Any]) -> dict[str, Any]:
     """An earlier run in today's format. It keeps the env, the resizing and the stacks that it trained with."""
-    if "muon_rate" not in saved.get("settings", {}):
+    if "image_size" not in saved.get("settings", {}):
         raise UsageError(f"that file was written by {saved.get('script', 'another script')}.py: open it with that one")
-    saved = saved | {"settings": {"min_image_side": 5} | saved["settings"]}
-    if "check_env" in saved["settings"]:
+    if "muon_rate" not in saved["settings"]:
         return saved
-    settings = upgraded_settings(saved["settings"])
-    if "states" not in saved:  # a config.json
-        return saved | {"settings": settings}
-    random_state = torch.Generator().manual_seed(settings["seed"] + saved["global_step"]).get_state()
-    states = upgraded_states(saved["states"], Args(**settings))
-    return saved | states | {"script": SCRIPT, "settings": settings, "random_state": random_state}
+    settings = {"min_image_side": 5, "window": 1} | saved["settings"]
+    settings["trunk_rate"] = settings.pop("muon_rate") / 5  # steps of about the same size
+    settings.pop("advantage_floor", None)
+    if "check_env" not in settings:
+        settings = upgraded_settings(settings)
+    if "states" in saved:
+        random_state = torch.Generator().manual_seed(settings["seed"] + saved["global_step"]).get_state()
+        saved |= upgraded_states(saved["states"], Args(**settings)) | {"script": SCRIPT, "random_state": random_state}
+    if "agent" in saved:
+        saved["agent"] = RunningMoments().state_dict(prefix="advantage_moments.") | saved["agent"]
+        saved.pop("muon", None)  # the mean of the trunk's last ten gradients, which SOAP finds anew
+    return saved | {"settings": settings}
 
 
 def upgraded_settings(old: dict[str, Any]) -> dict[str, Any]:
     """Any Atari id stood for its plain game in ALE's vector env, which also took --env-kwargs."""
     settings, keywords = old | {"check_env": False, "max_memory_gb": 1024.0}, json.loads(old["env_kwargs"])
-    settings |= {"balance_gradients": False, "advantage_floor": 0.0}
+    settings["balance_gradients"] = False
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     is_plain_game = old["env_id"].startswith(("ALE/", "ale_py:"))
@@ -1480,7 +1572,7 @@ def upgraded_settings(old: dict[str, Any]) -> dict[str, Any]:
 
 def upgraded_states(states: list[dict], args: Args) -> dict[str, Any]:
     """The same function in today's network. What it never saw, a fourth channel or an edge, gets weights of 0."""
-    old, adam, muon = states
+    old, adam, _ = states
     with make_env(args) as env, seeded(0):
         agent, is_game = Agent(env, args), emulator(env) is not None
     (image,), (encoder,) = agent.reader.images.values(), agent.trunk.encoders
@@ -1490,21 +1582,14 @@ def upgraded_states(states: list[dict], args: Args) -> dict[str, Any]:
         colours[:3, 0] = torch.tensor(LUMA)
     colours = torch.block_diag(*[colours] * args.frame_stack)
 
-    def widen_first(weight: Tensor) -> Tensor:
-        return torch.einsum("oiyx,ji->ojyx", weight, colours).contiguous()
-
-    def widen_joint(weight: Tensor) -> Tensor:
-        side, extra = 1 + (size - 18) // 8, int(encoder.margin > 0)
-        return nn.functional.pad(weight.unflatten(1, (-1, side, side)), (0, extra, 0, extra)).flatten(1)
-
     new = agent.state_dict() | {name: old[name] for name in old if name.startswith(("critic", "return_moments"))}
     layers = {f"trunk.{index}": f"trunk.encoders.0.network.{index}" for index in (0, 2, 4)}
     layers |= {"trunk.7": "trunk.joint.0", "trunk.8": "trunk.joint.1", "actor": "actor.network"}
     new |= {f"{layers[layer]}.{kind}": old[f"{layer}.{kind}"] for layer in layers for kind in ("weight", "bias")}
-    new["trunk.encoders.0.network.0.weight"] = widen_first(old["trunk.0.weight"])
-    new["trunk.joint.0.weight"] = widen_joint(old["trunk.7.weight"])
-    muon["state"][0]["momentum"] = widen_first(muon["state"][0]["momentum"])
-    muon["state"][3]["momentum"] = widen_joint(muon["state"][3]["momentum"])
+    new["trunk.encoders.0.network.0.weight"] = torch.einsum("oiyx,ji->ojyx", old["trunk.0.weight"], colours)
+    side, extra = 1 + (size - 18) // 8, int(encoder.margin > 0)
+    joint = old["trunk.7.weight"].unflatten(1, (-1, side, side))
+    new["trunk.joint.0.weight"] = nn.functional.pad(joint, (0, extra, 0, extra)).flatten(1)
     order = list(range(1, 11))  # Adam's first parameter was log_std, which even discrete actions had
     if isinstance(agent.actor, GaussianActor):
         new["actor.log_std"] = old["log_std"]
@@ -1521,7 +1606,7 @@ def upgraded_states(states: list[dict], args: Args) -> dict[str, Any]:
     for weights in () if is_game else (encoder.rows, encoder.columns):  # Pillow resized them
         identity = Image.fromarray(np.eye(weights.shape[1], dtype=np.float32))
         weights.copy_(torch.tensor(np.array(identity.resize((identity.width, size), Image.Resampling.BOX))))
-    return {"agent": new, "optimizer": adam, "muon": muon}
+    return {"agent": new, "optimizer": adam}
 
 
 def plain_settings(args: Args) -> dict[str, Any]:
@@ -1576,8 +1661,9 @@ def answers(agent: Agent) -> list[Tensor]:
         mean, std = encoder.moments.mean, encoder.moments.std
         stacks.append(mean + std * torch.arange(8 * mean.numel()).sin().view(8, *mean.shape).to(agent.device))
     with seeded(0):
-        policy = agent.eval().actor(agent.features(stacks))
-        outputs = policy.mode(), policy.log_prob(policy.mode()), agent.actor.in_env_units(policy.mode())
+        features = agent.eval().features(stacks)  # these tell two trunks apart even under a policy with no preference
+        policy = agent.actor(features)
+        outputs = policy.mode(), policy.log_prob(policy.mode()), agent.actor.in_env_units(policy.mode()), features
     agent.train()
     return [output for output in outputs if output.is_floating_point()]  # rounding could tip a discrete choice
 
@@ -1677,12 +1763,13 @@ def try_env(env: gym.Env, args: Args) -> list[np.ndarray]:
 
 def gigabytes_needed(parts: list[np.ndarray], args: Args) -> float:
     """The factors are bytes per number, over all its copies."""
-    total, pixels, steps = 0, args.image_size**2, (args.num_steps + 1) * args.num_envs
+    total, pixels, steps = 0, args.image_size**2, (args.window * args.num_steps + 1) * args.num_envs
     for part in parts:
         stack = args.frame_stack * (pixels * part.shape[2] if part.ndim == 3 else part.size)
         encoded = args.channels * (pixels // 32 if part.ndim == 3 else 8)
         total += args.num_envs * part.size * (8 + 6 * part.itemsize)  # at full size, as it arrives
-        total += steps * (stack * (8 + 4 * part.itemsize) + 100 * encoded)  # the rollout, and the layers' outputs
+        total += steps * stack * 4 * part.itemsize  # the window, and its batch
+        total += max(128, steps // args.num_minibatches) * (stack * 16 + 100 * encoded)  # the layers' outputs
         total += 32 * 8 * args.channels * (encoded + 5 * args.channels)  # the weights
     return total / 1e9
 
@@ -1702,10 +1789,10 @@ def check_args(args: Args) -> None:
     require(args, "from 0 to 4,294,967,295", lambda x: 0 <= x < 2**32, "seed")
     require(args, "from 0 to 1", lambda x: 0 <= x <= 1, "gamma gae_lambda")
     require(args, "at least 24", lambda x: x >= 24, "image_size")
-    require(args, "at least 0", lambda x: x >= 0, "eval_every ent_coef vf_coef advantage_floor noop_max")
+    require(args, "at least 0", lambda x: x >= 0, "eval_every ent_coef vf_coef soap_dim noop_max")
     require(args, "above 0", lambda x: x > 0, "total_timesteps num_envs eval_episodes fallback_limit max_memory_gb")
-    require(args, "above 0", lambda x: x > 0, "update_epochs num_minibatches learning_rate muon_rate channels")
     require(args, "above 0", lambda x: x > 0, "num_steps clip_coef max_grad_norm frame_stack frame_skip min_image_side")
+    require(args, "above 0", lambda x: x > 0, "update_epochs num_minibatches learning_rate trunk_rate channels window")
     if "" in (args.run_dir, args.resume, args.evaluate, args.init_from):
         raise UsageError("a path is empty. Is a shell variable unset?")
     if args.cuda and not torch.cuda.is_available():

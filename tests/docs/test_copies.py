@@ -33,8 +33,9 @@ OWN = {
     ppo_pixels: """SCRIPT Args train Rollout collect_rollouts Batch make_batch minibatches update Agent
         Agent.__init__ Agent.device Agent.forward Agent.act GaussianActor GaussianActor.__init__ GaussianActor.forward
         CategoricalActor CategoricalActor.__init__ CategoricalActor.forward RunningMoments RunningMoments.__init__
-        RunningMoments.update make_env open_env make_envs make_copy seeded play save_video upgraded answers
-        make_agent load_agent check_env try_env check_args saved_defaults""",
+        make_env open_env make_envs make_copy seeded play save_video upgraded answers
+        make_agent load_agent check_env try_env check_args saved_defaults Window Window.__init__ Window.batch
+        Window.joined""",
     grpo_language: """SCRIPT Args train play update make_env evaluate score show CHECKPOINT_SECONDS Run Run.__init__
         Run.__enter__ Run.restore Run.save Run.is_over Run.record Run.finish Run.draw_curve upgraded load_args
         check_args saved_defaults settled""",

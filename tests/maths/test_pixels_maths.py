@@ -1,6 +1,7 @@
-"""The advantages, the loss and the optimiser of ppo_pixels.py."""
+"""The advantages, the window and the loss of ppo_pixels.py."""
 
 import copy
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -11,12 +12,25 @@ from torch.testing import assert_close
 
 import ppo_pixels as pixels
 
-ONE_STEP = {"update_epochs": 1, "num_minibatches": 1, "max_grad_norm": 1e9}
+ONE_STEP = {"update_epochs": 1, "num_minibatches": 1}
 
 
 def values_of(agent, rollout):
     rows = zip(*rollout.stacks, strict=True)
     return torch.stack([agent.critic(agent.features(list(row)))[:, 0] for row in rows]).detach().numpy()
+
+
+@torch.no_grad()
+def batch_of(agent, rollout, args):
+    features = torch.stack([agent.features(row) for row in zip(*rollout.stacks, strict=True)])
+    return pixels.make_batch(agent, rollout, features, args.gae_lambda, args)
+
+
+def collected(count, settings):
+    args = pixels.Args(**settings)
+    with pixels.seeded(0):
+        agent = pixels.make_agent(args)
+        return args, agent, list(islice(pixels.collect_rollouts(pixels.make_envs(args), agent, args, 0), count))
 
 
 def test_advantages_against_a_sum_over_each_episode():
@@ -33,7 +47,7 @@ def test_advantages_against_a_sum_over_each_episode():
             if rollout.terminated[t, n] or rollout.truncated[t, n]:
                 break
         expected.append(total)
-    batch = pixels.make_batch(agent, rollout, args)
+    batch = batch_of(agent, rollout, args)
     np.testing.assert_allclose(batch.returns - batch.values, expected, atol=1e-4)
     np.testing.assert_allclose(batch.advantages, (expected - np.mean(expected)) / np.std(expected), atol=1e-4)
 
@@ -42,8 +56,45 @@ def test_a_time_limit_bootstraps_from_the_final_frame():
     args, agent, rollout = first_rollout(small("Lamp", {"gae_lambda": 0}, max_episode_steps=2, flat_reward=True))
     assert rollout.real[:4, 0].tolist() == [1, 1, 0, 1]
     assert rollout.truncated[1].all() and not rollout.terminated.any()
-    returns = pixels.make_batch(agent, rollout, args).returns[4:8]
+    returns = batch_of(agent, rollout, args).returns[4:8]
     np.testing.assert_allclose(returns, 1 + args.gamma * values_of(agent, rollout)[2], atol=1e-5)
+
+
+def test_a_batch_with_a_rare_large_reward_is_not_shrunk_to_the_size_of_the_others():
+    args, agent, rollout = first_rollout(small("Lamp"))
+    agent.return_moments.std.fill_(1000)  # so that both batches have their rewards scaled alike
+    for _ in range(24):
+        usual = batch_of(agent, rollout, args)
+    rollout.rewards[0, 0] = -30_000
+    rare = batch_of(agent, rollout, args)
+    quiet, loud = ((each.returns - each.values).var(correction=0) for each in (usual, rare))
+    assert_close(rare.advantages.var(correction=0), loud / ((24 * quiet + loud) / 25))
+    assert rare.advantages.std() > 4
+
+
+def test_joined_rollouts_are_the_long_rollout():
+    args, _, rollouts = collected(3, small("Robot", {"num_steps": 4, "window": 3}))
+    window = pixels.Window(args)
+    window.rollouts.extend(rollouts)
+    short, (long,) = window.joined(), collected(1, small("Robot", {"num_steps": 12}))[2]
+    for name in "stacks", "actions", "log_probs", "rewards", "terminated", "truncated", "real":
+        assert_close(vars(short)[name], vars(long)[name])
+
+
+def test_an_older_policys_steps_are_weighted_and_the_critics_targets_are_vtrace():
+    settings = {"gamma": 0.9, "gae_lambda": 0.8, "num_envs": 1, "num_steps": 7}
+    args, agent, (rollout,) = collected(1, small("Lamp", settings, length=9))
+    agent.update_moments(rollout)
+    odds, values = np.array([1, 0.5, 3, 1.5, 0.2, 1, 0.7]), values_of(agent, rollout)[:, 0]
+    now = agent.actor(agent.features([rollout.stacks[0][:-1, 0]])).log_prob(rollout.actions[:, 0]).detach()
+    rollout.log_probs[:, 0] = now - torch.tensor(np.log(odds))
+    rewards, capped = rollout.rewards[:, 0] / max(1, agent.return_moments.std.item()), np.minimum(odds, 1)
+    deltas = rewards + 0.9 * values[1:] - values[:-1]
+    sums = [sum(0.72 ** (k - t) * capped[t + 1 : k + 1].prod() * deltas[k] for k in range(t, 7)) for t in range(7)]
+    batch = pixels.Window(args).batch(agent, rollout)
+    np.testing.assert_allclose(batch.advantages, np.minimum(odds, 2) * (sums - np.mean(sums)) / np.std(sums), atol=1e-4)
+    np.testing.assert_allclose(batch.returns, values[:-1] + capped * sums, atol=1e-4)
+    assert_close(batch.log_probs, now)
 
 
 @pytest.mark.parametrize("balanced", [False, True])
@@ -52,9 +103,10 @@ def test_the_gradient_against_torch_distributions(box, balanced):
     args, agent, rollout = first_rollout(
         small("Lamp", ONE_STEP | {"balance_gradients": balanced, "vf_coef": 3}, box=box)
     )
+    batch = batch_of(agent, rollout, args)
     agent.actor.network.weight.data *= 30  # so that some ratios are clipped
-    twin, batch = copy.deepcopy(agent), pixels.make_batch(agent, rollout, args)
-    metrics = pixels.update(agent, [], rollout, args)
+    twin = copy.deepcopy(agent)
+    metrics = pixels.update(agent, [], batch, 0.3, args)
     assert 0 < metrics["losses/clipfrac"] < 1
 
     features = twin.features(batch.stacks)
@@ -65,7 +117,7 @@ def test_the_gradient_against_torch_distributions(box, balanced):
         policy = distributions.Independent(distributions.Categorical(logits=outputs[:, None]), 1)
     ratio = (policy.log_prob(batch.actions) - batch.log_probs).exp()
     held = torch.where(batch.advantages > 0, ratio.clamp(max=1 + args.clip_coef), ratio.clamp(min=1 - args.clip_coef))
-    actor_loss = -(held * batch.advantages).mean() - args.ent_coef * policy.entropy().mean()
+    actor_loss = -(held * batch.advantages).mean() - 0.3 * policy.entropy().mean()
     errors, weight = twin.critic(features)[:, 0] - batch.returns, 3
     if balanced:
         errors = errors - errors.mean().detach()
@@ -97,15 +149,3 @@ def test_the_inputs_lose_each_pixels_mean_and_each_channels_spread():
     spread = centred.std((0, 1, 2))
     assert (spread[2::3] == 0).all()  # the lamp is never blue
     np.testing.assert_allclose(encoder(stacks).permute(0, 2, 3, 1), centred / np.where(spread, spread, 1), atol=1e-5)
-
-
-def test_muon_steps_along_the_gradients_singular_vectors_as_torchs_does():
-    torch.manual_seed(0)
-    ours, theirs = torch.zeros(8, 3, 2, 2, requires_grad=True), torch.zeros(8, 12, requires_grad=True)
-    optimizers = pixels.Muon([ours], {"lr": 1.0}), torch.optim.Muon([theirs], 1.0, weight_decay=0, momentum=0.9)
-    for _ in range(3):
-        theirs.grad = torch.randn(8, 12)
-        ours.grad = theirs.grad.view_as(ours).clone()
-        for optimizer in optimizers:
-            optimizer.step()
-    assert_close(ours.flatten(1), theirs, atol=0.06, rtol=0)  # torch's works in bfloat16

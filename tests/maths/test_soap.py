@@ -67,6 +67,12 @@ def test_a_new_basis_decorrelates_the_gradients_and_keeps_the_momentum():
         assert_close(covariance, covariance.diag().diag(), atol=1e-3, rtol=0)
 
 
+def test_a_convolution_is_a_matrix_with_a_row_for_each_filter():
+    filters, matrix = soap(zeros(4, 3, 2, 2)), soap(zeros(4, 12))
+    gradients = torch.randn(40, 4, 3, 2, 2)
+    assert_close(feed(filters, gradients).flatten(1), feed(matrix, gradients.flatten(2)))
+
+
 def test_with_no_side_to_turn_it_is_adam():
     ours, adam, gradients = soap(zeros(3, 4), 0), torch.optim.Adam([zeros(3, 4)], 0.05, eps=1e-5), torch.randn(9, 3, 4)
     assert_close(feed(ours, gradients), feed(adam, gradients))

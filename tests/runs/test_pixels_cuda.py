@@ -17,6 +17,9 @@ def test_a_gpu_trains_as_the_cpu_does_and_its_run_moves_between_them(settings, m
     train(settings)
     train(settings, run_dir="gpu", cuda=True)
     assert rows("gpu")[0] == pytest.approx(rows()[0], abs=1e-3)
-    assert_close(checkpoint("gpu")["muon"]["state"], checkpoint()["muon"]["state"], atol=1e-4, rtol=1e-2)
+    for index, state in checkpoint()["soap"]["state"].items():  # a basis is not unique, but its covariance is
+        assert_close(
+            checkpoint("gpu")["soap"]["state"][index]["covariances"], state["covariances"], atol=1e-4, rtol=1e-2
+        )
     pixels.train(pixels.Args(resume="gpu", total_timesteps=100))
     assert pixels.train(pixels.Args(resume="gpu", total_timesteps=200, cuda=True))["global_step"] >= 200

@@ -65,6 +65,11 @@ def test_it_resumes(folder):
     ]
 
 
+def test_a_run_that_muon_trained_keeps_its_settings_for_the_update():
+    args = pixels.load_args(ROOT / "tests/released/release_604f6c5/ppo_pixels/table")
+    assert (args.window, args.update_epochs, args.max_grad_norm, args.trunk_rate) == (1, 2, 0.5, 0.02 / 5)
+
+
 @pytest.mark.parametrize(
     ("changes", "game", "sticky", "frames"),
     [

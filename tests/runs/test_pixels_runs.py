@@ -39,7 +39,7 @@ def test_a_moved_and_resaved_run_resumes_with_both_optimisers(cli):
     text = Path("run/metrics.jsonl").read_text() + '{"global_step": 9999}\n{"glo'
     Path("run/metrics.jsonl").write_text(text, "utf-8-sig", newline="\r\n")
     assert cli(pixels, "--resume", "run")[0] == 0
-    assert_close(checkpoint()["muon"]["state"], saved["muon"]["state"])
+    assert_close(checkpoint()["soap"]["state"], saved["soap"]["state"])
     assert cli(pixels, "--resume", "run", "--total-timesteps", 200)[0] == 0
     assert rows()[: len(before)] == before
     assert np.diff([row["global_step"] for row in rows()]).min() > 0
@@ -96,7 +96,7 @@ def test_a_no_flag_counts_on_a_saved_run(cli):
 def test_init_from_takes_the_agent_and_its_env_but_starts_at_step_0():
     train(small("Robot", {"frame_stack": 2}))
     settings = {"init_from": "run", "num_envs": 2, "num_steps": 4, "total_timesteps": 1, "eval_episodes": 1}
-    summary = train(settings, run_dir="next", learning_rate=1e-12, muon_rate=1e-12, balance_gradients=False)
+    summary = train(settings, run_dir="next", learning_rate=1e-12, trunk_rate=1e-12, balance_gradients=False)
     assert summary["global_step"] == 8
     assert_close(*(dict(pixels.load_agent(folder).named_parameters()) for folder in ("run", "next")))
 
@@ -203,3 +203,16 @@ def test_benchmark_sh_and_the_report_take_its_runs():
     assert "has --gamma 0.99, but the command has 0.5" in benchmark("--gamma", "0.5").stderr
     (runs,) = records.group(records.read_source(Path("runs"))).values()
     assert [records.is_finished(run) for run in runs] == [True, True]
+
+
+def test_both_rates_and_the_entropy_bonus_fall_over_the_run(monkeypatch):
+    update, seen = pixels.update, []
+
+    def watched(agent, optimizers, batch, ent_coef, args):
+        seen.append([*(each.param_groups[0]["lr"] for each in optimizers), ent_coef, len(batch.actions)])
+        return update(agent, optimizers, batch, ent_coef, args)
+
+    monkeypatch.setattr(pixels, "update", watched)
+    train(small("Lamp", length=99), total_timesteps=256, learning_rate=1e-4, trunk_rate=1e-3, ent_coef=0.5, window=3)
+    lefts, sizes = (1, 0.75, 0.5, 0.25), (64, 128, 192, 192)
+    np.testing.assert_allclose(seen, [[1e-4 * x, 1e-3 * x, 0.5 * x, n] for x, n in zip(lefts, sizes, strict=True)])
