@@ -108,7 +108,8 @@ def table(groups: Groups, timed: bool = True) -> str:
     rows = []
     for (task, label), runs in groups.items():
         finals = [final_score(run) for run in runs if is_finished(run)]
-        each = ", ".join(f"{x:.{0 if abs(x) >= 20 else decimals(abs(x))}f}" for x in finals)
+        all_large = all(abs(x) >= 20 for x in finals)
+        each = ", ".join(f"{x:.{0 if all_large else decimals(abs(x))}f}" for x in finals)
         training = estimate([training_mean(run) for run in runs])
         steps, seconds = (np.mean([run[key] for run in runs]) for key in ("global_step", "train_seconds"))
         rows.append([task, label, estimate(finals), each, training, str(len(runs)), f"{steps:,.0f}", f"{seconds:.1f}"])
