@@ -198,11 +198,12 @@ def train(args: Args, callback: Callable[[dict[str, float]], bool | None] | None
             while not run.is_over():
                 optimizer.param_groups[0]["lr"] = run.pace() * args.learning_rate  # the pace falls from 1 to 0
                 soap.param_groups[0]["lr"] = run.pace() * args.trunk_rate
+                ent_coef = run.pace() * args.ent_coef
 
                 rollout = next(rollouts)
                 agent.update_moments(rollout)  # first, so that no update depends on the env's units
                 batch = window.batch(agent, rollout)  # addition, around make_batch
-                metrics = update(agent, [optimizer, soap], batch, run.pace() * args.ent_coef, args)
+                metrics = update(agent, [optimizer, soap], batch, ent_coef, args)
                 metrics["charts/reward_per_step"] = rollout.rewards[rollout.real].mean()
                 run.record(int(rollout.real.sum()), rollout.episodes, metrics)
             envs.close()  # before the evaluation, since some simulators allow only one open copy
@@ -428,8 +429,9 @@ class Window:
     def batch(self, agent: "Agent", newest: Rollout) -> Batch:
         self.rollouts.append(newest)
         rollout = self.joined()
-        pieces = zip(*(part.flatten(0, 1).split(128) for part in rollout.stacks), strict=True)  # these fit the cache
-        features = torch.cat([agent.features(piece) for piece in pieces]).unflatten(0, (-1, self.args.num_envs))
+        pieces = [part.flatten(0, 1).split(128) for part in rollout.stacks]  # 128 stacks at a time fit the cache
+        features = torch.cat([agent.features(piece) for piece in zip(*pieces, strict=True)])
+        features = features.unflatten(0, (-1, self.args.num_envs))  # (T + 1, N, hidden_dim)
         log_probs = agent.actor(features[:-1]).log_prob(rollout.actions)  # (T, N)
         weights = (log_probs - rollout.log_probs).exp().clamp(max=2)
         traces = weights.clamp(max=1)
@@ -445,8 +447,8 @@ class Window:
         for name in vars(self.rollouts[0]):
             parts = [getattr(rollout, name) for rollout in self.rollouts]
             if name == "stacks":  # each rollout's last row is the next one's first
-                cameras = zip(*parts, strict=True)
-                columns[name] = [torch.cat([x[:-1] for x in older] + [last]) for *older, last in cameras]
+                by_part = zip(*parts, strict=True)  # each camera's stacks, and then the vector's
+                columns[name] = [torch.cat([x[:-1] for x in older] + [last]) for *older, last in by_part]
             else:
                 columns[name] = torch.cat(parts) if isinstance(parts[0], Tensor) else np.concatenate(parts)
         return Rollout(**columns)
