@@ -13,8 +13,8 @@ table() {
     cat <<TABLE
 set     name         script          task                 flags
 quick   grpo         grpo_cartpole   CartPole-v1          --total-timesteps 100000
-quick   ppo          ppo_continuous  CartPole-v1          --total-timesteps 100000
-quick   trpo         trpo            CartPole-v1          --total-timesteps 100000
+quick   ppo          ppo_continuous  CartPole-v1          --total-timesteps 50000
+quick   trpo         trpo            CartPole-v1          --total-timesteps 50000
 quick   hybrid       hybrid_grpo     CartPole-v1          --total-timesteps 50000
 quick   grpo         grpo_cartpole   Acrobot-v1           --total-timesteps 200000
 quick   ppo          ppo_continuous  Acrobot-v1           --total-timesteps 100000
@@ -40,10 +40,11 @@ landers trpo         trpo            LunarLander-v3       --total-timesteps 5000
 landers ppo          ppo_continuous  LunarLanderContinuous-v3 --total-timesteps 500000 $pool
 landers trpo         trpo            LunarLanderContinuous-v3 --total-timesteps 500000 $pool
 landers ppo          ppo_continuous  BipedalWalker-v3     --total-timesteps 400000 $pool
-landers trpo         trpo            BipedalWalker-v3     --total-timesteps 400000 $pool
+landers trpo         trpo            BipedalWalker-v3     --total-timesteps 500000 $pool
 
 early   ppo-200k     ppo_continuous  HalfCheetah-v5       --total-timesteps 200000 $pool
 early   ppo-200k     ppo_continuous  Hopper-v5            --total-timesteps 200000 $pool
+early   ppo-200k     ppo_continuous  shimmy:dm_control/walker-walk-v0 --total-timesteps 200000 --eval-episodes 10
 early   paper-200k   ppo_continuous  HalfCheetah-v5       --total-timesteps 200000 $pool --paper
 early   paper-200k   ppo_continuous  Hopper-v5            --total-timesteps 200000 $pool --paper
 
@@ -94,18 +95,57 @@ adam          --soap-dim 0
 no-window     --window 1
 unsteered     --steer-kl 0
 no-bound-loss --bound-coef 0
+uncentred     --no-centre-values
+critic-last   --no-critic-first
+unfocused     --no-refocus
 PARTS
+    # The scorecard is its two halves. A task that depends much on luck is scored on more episodes.
+    while read -r half task episodes; do
+        task="benchmarks.scorecard:$task-v0 --eval-episodes $episodes"
+        cat <<TABLE
+$half   grpo         grpo_cartpole    $task --total-timesteps 300000
+$half   ppo          ppo_continuous   $task --total-timesteps 100000
+$half   trpo         trpo             $task --total-timesteps 100000
+$half   hybrid       hybrid_grpo      $task --total-timesteps 100000
+$half   sb3-ppo      benchmarks/peers $task --total-timesteps 100000 --algorithm ppo
+TABLE
+    done <<TASKS
+tuning   Carts      20
+tuning   Heater     20
+tuning   Cruise     10
+tuning   Drone      20
+tuning   Salary     20
+tuning   Gripper    20
+tuning   Shop       50
+tuning   Battery    20
+tuning   Signal     200
+tuning   Catalogue  50
+tuning   Press      300
+checking Crane      20
+checking Dosing     20
+checking Convoy     20
+checking Docking    20
+checking Maze       10
+checking Depot      20
+checking Dispatch   20
+checking Seats      100
+checking Fishery    50
+checking Generators 20
+checking House      400
+TASKS
 }
 
 usage() {
     cat <<'USAGE'
 Usage: ./benchmark.sh [options] [-- flags for every run]        or: sbatch --array=0-N benchmark.sh [the same]
-  --set NAME       quick (default), grpo, landers, early, full, control, ablation, variants, hybrid, pong, atari, car or all
+  --set NAME       quick (default), scorecard or its half tuning or checking, grpo, landers, early, full, control,
+                   ablation, variants, hybrid, pong, atari, car or all
   --rows REGEX     only the rows whose NAME/TASK matches, such as 'ppo/(Hopper|Walker)'
 Or, for an experiment of your own:
   --script FILE    such as ppo_continuous.py, or your edited copy
   --name NAME      names the experiment and its folder
-  --env-ids LIST   such as "Hopper-v5 Ant-v5" or Hopper-v5,Ant-v5
+  --env-ids LIST   such as "Hopper-v5 Ant-v5" or Hopper-v5,Ant-v5. With --set scorecard, tuning or checking in its place,
+                   your copy and the script that it came from both run, and a report compares them
 With either:
   --seeds LIST     such as "1 2 3" or 1,2,3 (default 1 to 5)
   --jobs N         runs at a time (default 2)
@@ -159,31 +199,45 @@ checkout=$(dirname "$0")
 [[ -e $checkout/trpo.py ]] || checkout=${SLURM_SUBMIT_DIR:-.} # sbatch runs a copy of this file from its spool folder
 commit=$(git -C "$checkout" describe --always --dirty 2>/dev/null || echo no-commit)
 
+export PYTHONPATH=${PYTHONPATH:+$PYTHONPATH:}$checkout # where an edited copy finds the scorecard's tasks
+
+all_rows=$(table | tail -n +2 | grep .) original=''
 if [[ $own_script$own_name$own_tasks ]]; then
-    [[ $own_script && $own_name && $own_tasks && ! $chosen_set ]] ||
-        refuse "an experiment of your own needs --script, --name and --env-ids, and no --set"
+    [[ $own_script && $own_name && ${own_tasks:+own}$chosen_set =~ ^(own|scorecard|tuning|checking)$ ]] ||
+        refuse "an experiment of your own needs --script, --name, and either --env-ids or a set of the scorecard"
     own_script=${own_script%.py}.py
     [[ -f $own_script ]] || own_script=$checkout/$own_script
     [[ -f $own_script ]] || refuse "there is no script $own_script"
-    read -ra tasks <<<"$own_tasks"
-    chosen_set=own all_rows=$(printf 'own - - %s\n' "${tasks[@]}")
-else
-    chosen_set=${chosen_set:-quick} all_rows=$(table | tail -n +2 | grep .)
+    if [[ $own_tasks ]]; then
+        read -ra tasks <<<"$own_tasks"
+        chosen_set=own all_rows=$(printf 'own - - %s\n' "${tasks[@]}")
+    else # each row of the script that was copied, and the same row for the copy
+        copied=$(sed -n 's/^SCRIPT = "\(.*\)".*/\1/p' "$own_script")
+        all_rows=$(awk -v copied="$copied" '$1 ~ /tuning|checking/ && $3 == copied {print; $2 = $3 = "-"; print}' <<<"$all_rows")
+        read -r _ original _ <<<"$all_rows"
+        [[ $original ]] || refuse "$own_script is not a copy of one of the four main scripts: its SCRIPT is '$copied'"
+        [[ $original != "$own_name" ]] || refuse "--name $own_name is the original's: choose another"
+    fi
 fi
+chosen_set=${chosen_set:-quick} sets=^$chosen_set\$
+[[ $chosen_set != scorecard ]] || sets='tuning|checking'
 
 # each_run ACTION FLAGS...: sets index, name, task, folder and command for every chosen run, and calls ACTION.
 each_run() {
     index=-1
     for seed in $seeds; do
         while read -r row_set name script task flags; do
-            name=${own_name:-$name}
-            [[ ($chosen_set == "$row_set" || $chosen_set == all) && $name/$task =~ $rows ]] || continue
+            file=$checkout/$script.py given=("${@:2}")
+            [[ $script != - ]] || name=$own_name file=$own_script
+            [[ $name != "$original" ]] || given=() # flags after -- are a part of the change
+            [[ $script == benchmarks/* ]] || given+=(${track:+--track})
+            [[ ($row_set =~ $sets || $chosen_set == all) && $name/$task =~ $rows ]] || continue
             index=$((index + 1))
             [[ ${SLURM_ARRAY_TASK_ID:-$index} == "$index" ]] || continue
             folder=$out/$name/$task${steps:+-$steps-steps}/seed-$seed
             read -ra command <<<"--env-id $task --seed $seed $flags"
-            command=("${own_script:-$checkout/$script.py}" "--exp-name=$name" "${command[@]}" "${@:2}")
-            command+=(${steps:+--total-timesteps "$steps"} ${track:+--track} "--run-dir=$folder")
+            command=("$file" "--exp-name=$name" "${command[@]}" ${given[@]+"${given[@]}"})
+            command+=(${steps:+--total-timesteps "$steps"} "--run-dir=$folder")
             "$1"
         done <<<"$all_rows"
     done
@@ -230,4 +284,8 @@ status=0
 for folder in ${started[@]+"${started[@]}"}; do
     [[ -e $folder/summary.json ]] || { echo "FAILED: $folder; see $folder.log" >&2; status=1; }
 done
+if [[ $original && ! $dry_run${SLURM_ARRAY_TASK_ID:-} ]]; then
+    "${PYTHON:-python}" "$checkout/benchmarks/report.py" "$out/$original" "$out/$own_name" --out "$out/$own_name" \
+        --compare "$original" || status=1
+fi
 exit $status

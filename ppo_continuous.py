@@ -9,7 +9,7 @@ Each iteration:
   3. Make the better actions likelier, within a clip range, and fit the critic.
 
 Paper: Schulman et al. 2017, arXiv 1707.06347. From `train` to the end of Update is its Algorithm 1, with ReLU for tanh.
-As is usual, observations, rewards and advantages are normalised, and time limits bootstrap. The lines marked "addition"
+As is usual, observations, returns and advantages are normalised, and time limits bootstrap. The lines marked "addition"
 call what the next section adds to learn sooner. --paper turns those off, and takes the paper's settings.
 
 Shapes: T steps, N envs, B real steps in a batch, obs_dim and act_dim flat sizes.
@@ -66,9 +66,9 @@ class Args:
     """take the paper's settings for MuJoCo, and none of the additions, for every flag that is not given"""
     clip_coef: float = 0.15
     """how far an action's probability ratio may move from 1 and still be rewarded; higher takes bolder steps"""
-    gamma: float = 0.993
+    gamma: float = 0.99
     """discount per step; nearer 1 looks further ahead"""
-    gae_lambda: float = 0.92
+    gae_lambda: float = 0.95
     """0 trusts the critic (less noise), 1 trusts the rewards that followed (less bias)"""
     num_envs: int = 16
     """envs played side by side"""
@@ -78,7 +78,7 @@ class Args:
     """passes over each batch; more learns more per step and takes longer"""
     num_minibatches: int | None = None
     """gradient steps per pass; by default one for every 512 steps in the batch, and at least 4"""
-    learning_rate: float = 2e-3
+    learning_rate: float = 3e-3
     """the optimiser's step size; --steer-kl moves the actor's between 1/16 and 3 times this"""
     anneal_lr: bool = True
     """lower the learning rate, and the KL that --steer-kl aims at, linearly to 0 over the run"""
@@ -93,7 +93,7 @@ class Args:
     target_kl: float | None = None
     """skip an update's remaining gradient steps once the KL from the old policy passes this"""
     norm_adv: bool = True
-    """centre each batch's advantages, and divide them by their running spread"""
+    """centre each batch's advantages, and divide them by their spread"""
     hidden_dim: int = 128
     """width of each of the two hidden layers"""
     critic_norm: bool = True
@@ -103,18 +103,28 @@ class Args:
     init_log_std: float | None = None
     """log of the initial noise in Box actions, whose bounds count as -1 and 1; None gives less to more joints"""
     norm_reward: bool = True
-    """divide rewards by the running spread of the discounted return"""
+    """let the critic work in units of the running spread of its targets"""
     norm_obs: bool = True
     """standardise observations by their running mean and spread"""
 
     window: int = 4
     """how many of the latest rollouts each update trains on; 1 is on-policy"""
-    steer_kl: float = 0.02
+    centre_values: bool = True
+    """add to the critic's values the constant that makes their mean error 0"""
+    critic_first: bool = True
+    """give the critic a pass over each batch before the advantages are taken from it"""
+    refocus: bool = True
+    """let the statistics of observations and returns forget, in a way that changes no action and no value"""
+    running_spread: bool = True
+    """--norm-adv divides by the spread of many batches, which keeps the weight of a rare, large reward"""
+    steer_kl: float = 0.04
     """steer the actor's learning rate so that an update has this KL; 0 for never"""
     hold_noise: bool = True
     """let the noise in Box actions fall no lower than its initial size times the share of the run left"""
     bound_coef: float = 0.1
-    """weight of the penalty on a policy that strays too far to come back; 0 for none"""
+    """weight of the penalty on Box actions whose mean is out of bounds; 0 for none"""
+    explore_coef: float = 0.1
+    """weight of an entropy bonus for discrete actions, which falls to 0 over the run; 0 for none"""
     soap_dim: int = 256
     """SOAP turns the sides of weight matrices that are at most this long; 0 is plain Adam"""
 
@@ -176,6 +186,7 @@ PAPER: dict[str, Any] = {"num_envs": 1, "num_steps": 2048, "update_epochs": 10, 
 PAPER |= {"learning_rate": 3e-4, "anneal_lr": False, "clip_coef": 0.2, "gamma": 0.99, "gae_lambda": 0.95}
 PAPER |= {"hidden_dim": 64, "critic_norm": False, "init_gain": math.sqrt(2), "init_log_std": 0.0}
 PAPER |= {"window": 1, "steer_kl": 0.0, "hold_noise": False, "bound_coef": 0.0, "soap_dim": 0}
+PAPER |= {"centre_values": False, "critic_first": False, "refocus": False, "running_spread": False, "explore_coef": 0.0}
 
 
 # ====================================================== Training ======================================================
@@ -203,15 +214,19 @@ def train(args: Args, callback: Callable[[dict[str, float]], bool | None] | None
                 steer_rate(optimizer, kl, run.pace(), args)  # addition
                 noise.hold(run.global_step)  # addition
 
-                rollout = next(rollouts)
-                batch = window.batch(agent, rollout)  # addition, for make_batch(agent, rollout, args.gae_lambda, args)
-                metrics = update(agent, optimizer, batch, args)
+                rollout = newest = next(rollouts)
+                rollout = window.extend(rollout)  # addition
+                fit_critic_first(agent, optimizer, rollout, args)  # addition
+                batch = make_batch(agent, rollout, args)
+                batch = window.reweigh(batch)  # addition
+                metrics = update(agent, optimizer, batch, run.pace(), args)
                 kl = metrics["losses/kl"]
 
                 # The normaliser moves last, so that the update saw the same inputs as the policy that acted.
-                agent.observation_moments.update(rollout.observations[:-1][rollout.real])
-                metrics["charts/reward_per_step"] = rollout.rewards[rollout.real].mean()
-                run.record(int(rollout.real.sum()), rollout.episodes, metrics)
+                with refocusing(agent, args):  # addition
+                    agent.observation_moments.update(newest.observations[:-1][newest.real])
+                metrics["charts/reward_per_step"] = newest.rewards[newest.real].mean()
+                run.record(int(newest.real.sum()), newest.episodes, metrics)
             envs.close()  # before the evaluation, since some simulators allow only one open copy
             return run.finish()
 
@@ -244,11 +259,11 @@ def collect_rollouts(envs: Any, agent: "Agent", args: Args, global_step: int) ->
     observation, _ = envs.reset(seed=make_seeds("training", args.num_envs, args.seed, global_step))
     agent.observation_moments.centre_on_first(observation)  # a new run has no statistics yet
     ended = np.zeros(args.num_envs, bool)
-    episode_return, discounted_return, length = np.zeros((3, args.num_envs))
+    episode_return, length = np.zeros((2, args.num_envs))
     while True:
         actions, infos, episodes = [], [], []
         observations = np.empty((args.num_steps + 1, *observation.shape))
-        rewards, discounted_returns = np.zeros((2, args.num_steps, args.num_envs))
+        rewards = np.zeros((args.num_steps, args.num_envs))
         terminated, truncated, real = np.zeros((3, args.num_steps, args.num_envs), bool)
         observations[0] = observation
         for t in range(args.num_steps):
@@ -265,28 +280,15 @@ def collect_rollouts(envs: Any, agent: "Agent", args: Args, global_step: int) ->
 
             episode_return += rewards[t]
             length += real[t]
-            discounted_return = args.gamma * discounted_return + rewards[t]
-            discounted_returns[t] = discounted_return
             for n in ended.nonzero()[0]:
                 episodes.append(describe_episode(episode_return[n], length[n], info, args, n))
-                episode_return[n] = discounted_return[n] = length[n] = 0
+                episode_return[n] = length[n] = 0
 
         if real.any():  # a very short rollout may hold only resets
-            agent.return_moments.update(discounted_returns[real])
             yield Rollout(observations, torch.stack(actions), rewards, terminated, truncated, real, infos, episodes)
 
 
 # ===================================================== Advantages =====================================================
-
-
-def normalize_rewards(rewards: np.ndarray, rollout: Rollout, moments: "RunningMoments") -> np.ndarray:
-    """r / std(discounted return), which keeps the critic's targets near 1 in any task. A clip would make rewards equal.
-
-    If returns barely vary, or rewards are rare, the size of a typical reward stands in for their spread.
-    """
-    sizes = np.abs(rewards[rollout.real])
-    typical = sizes.sum() / max(1, np.count_nonzero(sizes))
-    return rewards / max(float(moments.std), typical)
 
 
 def td_errors(
@@ -296,7 +298,7 @@ def td_errors(
     return rewards + gamma * next_values * ~terminated - values
 
 
-def gae(deltas: np.ndarray, ended: np.ndarray, gamma: float, gae_lambda: float | np.ndarray) -> np.ndarray:
+def gae(deltas: np.ndarray, ended: np.ndarray, gamma: float, gae_lambda: float) -> np.ndarray:
     """A_t = delta_t + gamma * lambda * A_(t+1), within one episode. All arrays are (T, N)."""
     advantages = deltas.copy()
     carry = gamma * gae_lambda * ~ended
@@ -305,8 +307,17 @@ def gae(deltas: np.ndarray, ended: np.ndarray, gamma: float, gae_lambda: float |
     return advantages
 
 
+def critic_unit(agent: "Agent", returns: np.ndarray, rewards: np.ndarray, args: Args) -> float:
+    """The reward that the critic calls 1: the running spread of its targets, which keeps them near 1 in any task."""
+    if args.norm_reward:
+        with refocusing(agent, args):  # addition
+            agent.return_moments.update(returns)
+            agent.return_moments.std.clamp_(min=1e-4 * np.abs(rewards).mean())  # if returns tie, it is only rounding
+    return float(agent.return_moments.std)
+
+
 class Batch(NamedTuple):
-    """The real steps of a rollout, ready for the update."""
+    """The real steps of a rollout, ready for the update, in `critic_unit`s."""
 
     observations: Tensor  # (B, obs_dim), normalised
     actions: Tensor  # (B, act_dim)
@@ -317,30 +328,35 @@ class Batch(NamedTuple):
 
 
 @torch.no_grad()
-def make_batch(agent: "Agent", rollout: Rollout, gae_lambda: float | np.ndarray, args: Args) -> Batch:
-    """Judge a rollout by the networks as they are now. `Window` gives each step a lambda of its own."""
-    rewards, real = rollout.rewards, rollout.real
-    if args.norm_reward:
-        rewards = normalize_rewards(rewards, rollout, agent.return_moments)
-    inputs = agent.normalize(rollout.observations)
-    values = agent.critic(inputs).squeeze(-1).cpu().numpy()  # (T + 1, N)
-    deltas = td_errors(rewards, values[:-1], values[1:], rollout.terminated, args.gamma)  # equation 12
-    advantages = gae(deltas, rollout.terminated | rollout.truncated, args.gamma, gae_lambda)  # equation 11
+def make_batch(agent: "Agent", rollout: Rollout, args: Args) -> Batch:
+    """Judge a rollout by the networks as they are now."""
+    inputs, real = agent.normalize(rollout.observations), rollout.real
+    values = agent.value(inputs)  # (T + 1, N)
+    deltas = td_errors(rollout.rewards, values[:-1], values[1:], rollout.terminated, args.gamma)  # equation 12
+    deltas = centred(deltas, rollout.terminated, real, args)  # addition
+    advantages = gae(deltas, rollout.terminated | rollout.truncated, args.gamma, args.gae_lambda)  # equation 11
 
     # Indexing by `real` drops the resets, and turns (T, N) into (B,).
     observations, actions = inputs[:-1][real], rollout.actions[real]
     values, advantages = values[:-1][real], advantages[real]
     returns = values + advantages
-    if args.norm_adv:  # dividing by this batch's own spread would shrink just those that hold a rare, large reward
+    unit = critic_unit(agent, returns, rollout.rewards, args)
+    values, advantages, returns = values / unit, advantages / unit, returns / unit
+    if args.norm_adv:
         advantages -= advantages.mean()
-        agent.advantage_moments.update(advantages)
-        advantages /= float(agent.advantage_moments.std) + 1e-8
+        spread = advantages.std()
+        spread = running_spread(spread, advantages, agent.advantage_moments, args)  # addition
+        advantages /= spread + 1e-8
     log_probs = agent.actor(observations).log_prob(actions)
     tensor = inputs.new_tensor  # float32, on the networks' device
     return Batch(observations, actions, log_probs, tensor(advantages), tensor(values), tensor(returns))
 
 
 # ======================================================= Update =======================================================
+
+
+def minibatch_count(batch: Batch, args: Args) -> int:
+    return args.num_minibatches or max(4, len(batch.actions) // 512)
 
 
 def minibatches(batch: Batch, count: int) -> Iterator[Batch]:
@@ -384,9 +400,9 @@ def explained_variance(values: Tensor, returns: Tensor) -> float:
     return 1 - (returns - values).var(correction=0).item() / variance if variance > 0 else 0.0
 
 
-def update(agent: "Agent", optimizer: torch.optim.Optimizer, batch: Batch, args: Args) -> dict[str, float]:
+def update(agent: "Agent", optimizer: torch.optim.Optimizer, batch: Batch, pace: float, args: Args) -> dict[str, float]:
     """Train the actor and the critic on one batch. `approx_kl` is measured during the update, and `kl` after it."""
-    count = args.num_minibatches or max(4, len(batch.actions) // 512)
+    count = minibatch_count(batch, args)
     epochs = [minibatches(batch, count) for _ in range(args.update_epochs)]
     log_ratios: deque[Tensor] = deque(maxlen=count)
     for part in itertools.chain(*epochs):
@@ -398,7 +414,7 @@ def update(agent: "Agent", optimizer: torch.optim.Optimizer, batch: Batch, args:
         value_loss = critic_loss(values, part.values, part.returns, args.clip_coef if args.clip_vloss else None)
         entropy = policy.entropy()  # the mean over the minibatch
         loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy  # and its equation 9, negated
-        loss += args.bound_coef * bound_loss(agent.actor, policy)  # addition
+        loss += exploration_loss(agent.actor, policy, pace, args)  # addition
         if args.target_kl and approx_kl(log_ratio) > args.target_kl:
             break
 
@@ -420,40 +436,96 @@ def update(agent: "Agent", optimizer: torch.optim.Optimizer, batch: Batch, args:
 
 
 class Window:
-    """Trains on the last few rollouts. They can then be short, so the policy moves often, and on no less data.
-
-    An older policy may have acted. So each step is weighted by how much likelier its action has become, up to 2 times,
-    and GAE's sum fades at an action that has become less likely (V-trace). With a window of 1, every weight is 1.
-    """
+    """Trains on the last few rollouts. They can then be short, so the policy moves often, and on no less data."""
 
     def __init__(self, args: Args) -> None:
-        self.args = args
         self.rollouts: deque[Rollout] = deque(maxlen=args.window)
         self.acted: deque[Tensor] = deque(maxlen=args.window)  # each one's log-probabilities, as it was played
 
-    @torch.no_grad()
-    def batch(self, agent: "Agent", newest: Rollout) -> Batch:
-        self.rollouts.append(newest)
-        rollout = self.joined()
-        log_probs = agent.actor(agent.normalize(rollout.observations[:-1])).log_prob(rollout.actions)  # (T, N)
-        self.acted.append(log_probs[-len(newest.actions) :])
-        weights = (log_probs - torch.cat(list(self.acted))).exp().clamp(max=2)
-        traces = weights.clamp(max=1)
-        next_traces = traces.roll(-1, 0).cpu().numpy()  # row t looks ahead through the action of row t + 1
-
-        batch = make_batch(agent, rollout, self.args.gae_lambda * next_traces, self.args)
-        returns = batch.values + traces[rollout.real] * (batch.returns - batch.values)  # V-trace's targets
-        return batch._replace(advantages=weights[rollout.real] * batch.advantages, returns=returns)
-
-    def joined(self) -> Rollout:
+    def extend(self, newest: Rollout) -> Rollout:
         """The rollouts one after another, as one long one."""
+        self.rollouts.append(newest)
         columns: dict[str, Any] = {}
-        for name in vars(self.rollouts[0]):
+        for name in vars(newest):
             parts = [getattr(rollout, name) for rollout in self.rollouts]
             if name == "observations":  # each rollout's last row is the next one's first
                 parts = [part[:-1] for part in parts[:-1]] + parts[-1:]
             columns[name] = torch.cat(parts) if isinstance(parts[0], Tensor) else np.concatenate(parts)
         return Rollout(**columns)
+
+    def reweigh(self, batch: Batch) -> Batch:
+        """An older policy may have acted. So a step counts by how much likelier its action has become, up to twice."""
+        self.acted.append(batch.log_probs[-self.rollouts[-1].real.sum() :])
+        acted = torch.cat(list(self.acted))
+        log_probs = batch.log_probs.maximum(acted - 20)  # from far lower, the update's ratio could overflow
+        weights = (log_probs - acted).exp().clamp(max=2)
+        return batch._replace(log_probs=log_probs, advantages=weights * batch.advantages)
+
+
+def centred(deltas: np.ndarray, terminated: np.ndarray, real: np.ndarray, args: Args) -> np.ndarray:
+    """The TD errors of V + c, for the constant c that makes their mean 0. The critic then need only learn differences.
+
+    It would be slow to find its level, which is a hundred rewards away from 0, and meanwhile mislead the actor.
+    A termination forfeits all of c, so ending an episode pays just when it did before.
+    """
+    if not args.centre_values:
+        return deltas
+    leaks = 1 - args.gamma * ~terminated + 1e-9  # what a TD error loses when c rises by 1
+    level = deltas[real].mean() / leaks[real].mean()
+    return deltas - level * leaks
+
+
+def fit_critic_first(agent: "Agent", optimizer: torch.optim.Optimizer, rollout: Rollout, args: Args) -> None:
+    """Keeps the critic from judging by what an earlier policy did, in states that it has not yet seen."""
+    if args.critic_first:
+        batch = make_batch(agent, rollout, args)
+        for part in minibatches(batch, minibatch_count(batch, args)):
+            values = agent.critic(part.observations).squeeze(-1)
+            loss = args.vf_coef * critic_loss(values, part.values, part.returns, None)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+
+
+@contextmanager
+def refocusing(agent: "Agent", args: Args) -> Iterator[None]:
+    """Lets the normalisers forget, while the networks' outer layers make up for whatever moves within the block.
+
+    Early play strays far and costs much. Scaled for ever by that, all that a good policy meets would look alike.
+    """
+    inputs, outputs = agent.observation_moments, agent.return_moments
+    old_inputs, old_unit = copy.deepcopy(inputs), float(outputs.std)
+    layers = {linear_layers(network)[0] for network in (agent.actor, agent.critic)}
+    fits = all(layer.in_features == len(inputs.mean) and layer.bias is not None for layer in layers)  # an edit may not
+    adjusts_inputs = args.refocus and args.norm_obs and fits and inputs.count > 0
+    if adjusts_inputs:
+        inputs.count.clamp_(max=5000)
+    if args.refocus:
+        outputs.count.clamp_(max=40_000)
+    yield
+
+    if adjusts_inputs:
+        size = len(inputs.mean) - agent.mask_dim
+        low, high = (old_inputs.standardize(inputs.mean + sign * inputs.std)[:size].float() for sign in (-1, 1))
+        stretch = ((high - low) / 2).where(old_inputs.varies()[:size], 1)  # a constant keeps its untrained weights
+        for layer in layers:  # what now reads -1 and 1 used to read `low` and `high`
+            layer.bias.data += layer.weight.data[:, :size] @ (high + low) / 2
+            layer.weight.data[:, :size] *= stretch
+    if args.refocus:
+        for parameter in linear_layers(agent.critic)[-1].parameters():
+            parameter.data *= old_unit / float(outputs.std)
+
+
+def linear_layers(network: nn.Module) -> list[nn.Linear]:
+    return [layer for layer in network.modules() if isinstance(layer, nn.Linear)]
+
+
+def running_spread(own: float, advantages: np.ndarray, moments: "RunningMoments", args: Args) -> float:
+    """Dividing by each batch's `own` spread would shrink just those batches that hold a rare, large reward."""
+    if not args.running_spread:
+        return own
+    moments.update(advantages)
+    return float(moments.std)
 
 
 def steer_rate(optimizer: torch.optim.Optimizer, kl: float, pace: float, args: Args) -> None:
@@ -491,16 +563,14 @@ class HeldNoise:
             self.last_level = self.log_std.mean().item()
 
 
-def bound_loss(actor: Any, policy: Any) -> Tensor | float:
+def exploration_loss(actor: Any, policy: Any, pace: float, args: Args) -> Tensor | float:
     """Keeps a policy from a mistake that no advantage would undo, because no sample would try anything else."""
     if isinstance(policy, Gaussian):  # far past a bound, every sample is clipped to the same action
         bounded = (actor.high - actor.low).flatten() < 1e18  # as `GaussianActor` has it
         excess = (policy.mean.abs() - 1).relu()
-        return (bounded * excess.square()).sum(-1).mean()
-    if isinstance(policy, Categorical):  # an option with under e^-4 of an even share is hardly ever drawn
-        allowed = policy.log_probs > NEVER / 2  # not masked
-        excess = (-policy.log_probs - math.log(policy.log_probs.shape[-1]) - 4).relu()
-        return (allowed * excess).square().mean()
+        return args.bound_coef * (bounded * excess.square()).sum(-1).mean()
+    if isinstance(policy, Categorical):  # an option that was poor at first may become the best
+        return -args.explore_coef * pace * policy.entropy()
     return 0.0
 
 
@@ -576,8 +646,8 @@ class Agent(nn.Module):
             self.actor = GaussianActor(obs_dim, env.action_space, args.hidden_dim, args.init_log_std, args.init_gain)
         else:
             self.actor = CategoricalActor(obs_dim, env.action_space, args.hidden_dim, args.init_gain, args.action_mask)
-        self.critic = mlp(obs_dim, args.hidden_dim, 1, 1.0, args.init_gain, layer_norm=args.critic_norm)
-        self.return_moments, self.advantage_moments = RunningMoments(), RunningMoments(memory=40_000)
+        self.critic = mlp(obs_dim, args.hidden_dim, 1, 0.0, args.init_gain, layer_norm=args.critic_norm)
+        self.return_moments, self.advantage_moments = RunningMoments(), RunningMoments(memory=80_000)
         self.observation_moments = RunningMoments(obs_dim)
 
     @property
@@ -591,6 +661,10 @@ class Agent(nn.Module):
         if self.mask_dim:  # a mask stays 0 and 1
             inputs = torch.cat([inputs[..., : -self.mask_dim], raw[..., -self.mask_dim :]], -1)
         return inputs.float()
+
+    def value(self, inputs: Tensor) -> np.ndarray:
+        """The critic's values in the env's units. A new critic says 0, which is right in any unit."""
+        return float(self.return_moments.std) * self.critic(inputs).squeeze(-1).double().numpy(force=True)
 
     def forward(self, observations: Tensor) -> Tensor:
         """From raw flat observations to the most likely actions in the env's units. Pure torch, so that it exports."""
@@ -1433,6 +1507,9 @@ def upgraded(saved: dict[str, Any]) -> dict[str, Any]:
             count = sum(name.startswith("actor.") for name in saved["agent"])
             parts = group["params"][:count], group["params"][count:]
             saved["optimizer"]["param_groups"] = [group | {"params": part} for part in parts]
+    if "agent" in saved and "refocus" not in settings and settings.get("norm_reward") is False:
+        saved["agent"]["return_moments.std"].fill_(1)  # it was measured, but was not the critic's unit
+    settings = (PAPER if settings.get("paper") else {}) | settings
     return saved | {"settings": settings}
 
 
@@ -1535,9 +1612,9 @@ def make_agent(args: Args) -> Agent:
     if source := args.evaluate or args.resume:
         load_weights(agent, read_checkpoint(source), is_new_run=False)
     elif args.init_from:
-        load_weights(agent, read_checkpoint(args.init_from), is_new_run=True)
-        if not any(name.startswith("critic") for name in read_checkpoint(args.init_from)["agent"]):
-            nn.init.zeros_(agent.critic[-1].get_parameter("weight"))  # a new critic's bends would mislead the actor
+        saved = read_checkpoint(args.init_from)
+        load_weights(agent, saved, is_new_run=True)
+        agent.return_moments.std.fill_(saved["agent"].get("return_moments.std", 1))  # the unit of its critic
         moments = agent.observation_moments
         moved = ~moments.varies() & (moments.mean != first)  # a constant's new value must not pass for variation
         moments.mean[moved], moments.std[moved] = first[moved], 1e-30
@@ -1622,7 +1699,8 @@ def check_args(args: Args) -> None:
     require(args, "from 0 to 4,294,967,295", lambda x: 0 <= x < 2**32, "seed")
     require(args, "from -10 to 10", lambda x: -10 <= x <= 10, "init_log_std")
     require(args, "from 0 to 1", lambda x: 0 <= x <= 1, "gamma gae_lambda")
-    require(args, "at least 0", lambda x: x >= 0, "eval_every ent_coef vf_coef bound_coef steer_kl soap_dim")
+    require(args, "at least 0", lambda x: x >= 0, "eval_every ent_coef vf_coef steer_kl soap_dim")
+    require(args, "at least 0", lambda x: x >= 0, "bound_coef explore_coef")
     require(args, "above 0", lambda x: x > 0, "total_timesteps num_envs eval_episodes fallback_limit max_memory_gb")
     require(args, "above 0", lambda x: x > 0, "update_epochs num_minibatches learning_rate hidden_dim init_gain")
     require(args, "above 0", lambda x: x > 0, "num_steps clip_coef max_grad_norm target_kl window")

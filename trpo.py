@@ -1,20 +1,19 @@
 """TRPO (Trust Region Policy Optimization), in one file.
 
     python trpo.py
-    python trpo.py --env-id CartPole-v1 --total-timesteps 200000
+    python trpo.py --paper --env-id CartPole-v1 --total-timesteps 200000
 
 Each iteration:
   1. Play `num_steps` steps in each of `num_envs` envs.
   2. Estimate how much better each action did than the critic expected (GAE).
   3. Take the longest natural-gradient step that a limit on the policy's KL divergence allows, and fit the critic.
 
-Paper: Schulman et al. 2015, arXiv 1502.05477. Added to it: advantages come from GAE, observations and rewards are
-normalised, time limits bootstrap, the trust region shrinks over the run (--anneal-kl) and for a batch in which little
-happened, the critic has LayerNorm (--critic-norm), and at first some noise lasts for several steps (--noise-steps).
+Paper: Schulman et al. 2015, arXiv 1502.05477. From `train` to the end of Update is its single-path algorithm. As is
+usual, advantages come from a critic and GAE, observations and returns are normalised, and time limits bootstrap. The
+lines marked "addition" call what the next section adds. --paper turns those off, and keeps the trust region fixed.
 
 Shapes: T steps, N envs, B real steps in a batch, obs_dim and act_dim flat sizes, P the actor's parameters.
 
-Read from `train` to the end of Update, which is the whole algorithm.
 Until Networks, know that `agent.normalize` standardises observations, and that `agent.actor` maps the result to a
 policy: sample(), log_prob(actions), entropy(). To change the file, copy it, and name your runs with --exp-name. Each
 leaves a folder with its agent, metrics.jsonl and curve.png. Training samples actions; the score takes the likeliest.
@@ -63,10 +62,12 @@ SCRIPT = "trpo"
 class Args:
     """Train a TRPO agent."""
 
+    paper: bool = False
+    """take the paper's trust region and discount, and none of the additions, for every flag that is not given"""
     target_kl: float = 0.03
     """the trust region: the most that a step may change the policy, as a mean KL divergence"""
     anneal_kl: bool = True
-    """shrink the trust region linearly to 0, and freeze the observation statistics after a quarter of the run"""
+    """shrink the trust region linearly to 0 over the run"""
     cg_iters: int = 10
     """conjugate-gradient steps; more gets closer to the natural gradient and takes longer"""
     cg_damping: float = 0.1
@@ -79,24 +80,22 @@ class Args:
     """step lengths to try before leaving the policy as it was"""
     norm_adv: bool = True
     """centre each batch's advantages; their scale does not matter, since the trust region sets a step's length"""
-    update_epochs: int = 5
+    update_epochs: int = 3
     """the critic's passes over each batch; more fits it better and takes longer"""
     num_minibatches: int = 4
     """gradient steps per pass"""
-    learning_rate: float = 1e-3
+    learning_rate: float = 2e-3
     """Adam's step size, for the critic"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0 over the run"""
     gamma: float = 0.993
     """discount per step; nearer 1 looks further ahead"""
-    gae_lambda: float = 0.9
+    gae_lambda: float = 0.93
     """0 trusts the critic (less noise), 1 trusts the rewards that followed (less bias)"""
     num_envs: int = 16
     """envs played side by side"""
-    num_steps: int = 128
+    num_steps: int = 64
     """steps per env in each iteration"""
-    noise_steps: int = 8
-    """at first, a quarter of the envs keep their noise for this many steps, to find rare rewards; 1 for none"""
     hidden_dim: int = 128
     """width of each of the two hidden layers"""
     critic_norm: bool = True
@@ -106,9 +105,20 @@ class Args:
     init_log_std: float | None = None
     """log of the initial noise in Box actions, whose bounds count as -1 and 1; None gives less to more joints"""
     norm_reward: bool = True
-    """divide rewards by the running spread of the discounted return"""
+    """let the critic work in units of the running spread of its targets"""
     norm_obs: bool = True
     """standardise observations by their running mean and spread"""
+
+    centre_values: bool = True
+    """add to the critic's values the constant that makes their mean error 0"""
+    critic_first: bool = True
+    """also fit the critic to each batch before the advantages are taken from it"""
+    refocus: bool = True
+    """let the statistics of observations and returns forget, in a way that changes no action and no value"""
+    weigh_steps: bool = True
+    """shorten the step for a batch in which little happened, which keeps the weight of a rare, large reward"""
+    noise_steps: int = 8
+    """at first, a quarter of the envs keep their noise for this many steps, to find rare rewards; 1 for none"""
 
     env_id: str = "HalfCheetah-v5"
     """a Gymnasium id, or module:Id for an env that a module in the working directory registers"""
@@ -163,6 +173,12 @@ class Args:
     """the wandb team for --track; by default your own"""
 
 
+# What --paper gives: its Table 2's trust region and discount, whole returns for advantages, and no additions.
+PAPER: dict[str, Any] = {"target_kl": 0.01, "anneal_kl": False, "gamma": 0.99, "gae_lambda": 1.0, "num_steps": 512}
+PAPER |= {"anneal_lr": False, "hidden_dim": 64, "critic_norm": False, "init_gain": math.sqrt(2), "init_log_std": 0.0}
+PAPER |= {"centre_values": False, "critic_first": False, "refocus": False, "weigh_steps": False, "noise_steps": 1}
+
+
 # ====================================================== Training ======================================================
 
 
@@ -178,24 +194,21 @@ def train(args: Args, callback: Callable[[dict[str, float]], bool | None] | None
 
         with closing(make_envs(args)) as envs, Run(args, callback, **saved) as run:
             rollouts = collect_rollouts(envs, agent, args, run.global_step)
-            curvatures: deque[float] = deque(maxlen=40)  # of the last few steps, for `update_actor`
+            curvatures: deque[float] = deque(maxlen=40)  # of the last few steps, for `at_least_usual`
             while not run.is_over():
                 if args.anneal_lr:
                     optimizer.param_groups[0]["lr"] = run.pace() * args.learning_rate  # the pace falls from 1 to 0
 
                 rollout = next(rollouts)
+                fit_critic_first(agent, optimizer, rollout, args)  # addition
                 batch = make_batch(agent, rollout, args)
                 target_kl = args.target_kl * run.pace() if args.anneal_kl else args.target_kl
                 metrics = update_actor(agent.actor, batch, target_kl, curvatures, args)
                 metrics |= update_critic(agent.critic, optimizer, batch, args)
 
                 # The normaliser moves last, so that the update saw the same inputs as the policy that acted.
-                # It moves the policy too, which a shrinking trust region soon has no room to undo.
-                # So it stops part of the way, except to learn the scale of an input that has been constant until now.
-                observed = rollout.observations[:-1][rollout.real]
-                is_early = run.global_step < args.total_timesteps / 4
-                if is_early or not args.anneal_kl or agent.observation_moments.starts_to_vary(observed):
-                    agent.observation_moments.update(observed)
+                with refocusing(agent, args):  # addition
+                    agent.observation_moments.update(rollout.observations[:-1][rollout.real])
                 metrics["charts/reward_per_step"] = rollout.rewards[rollout.real].mean()
                 run.record(int(rollout.real.sum()), rollout.episodes, metrics)
             envs.close()  # before the evaluation, since some simulators allow only one open copy
@@ -230,18 +243,19 @@ def collect_rollouts(envs: Any, agent: "Agent", args: Args, global_step: int) ->
     observation, _ = envs.reset(seed=make_seeds("training", args.num_envs, args.seed, global_step))
     agent.observation_moments.centre_on_first(observation)  # a new run has no statistics yet
     ended = np.zeros(args.num_envs, bool)
-    episode_return, discounted_return, length = np.zeros((3, args.num_envs))
+    episode_return, length = np.zeros((2, args.num_envs))
     while True:
         actions, infos, episodes = [], [], []
         observations = np.empty((args.num_steps + 1, *observation.shape))
-        rewards, discounted_returns = np.zeros((2, args.num_steps, args.num_envs))
+        rewards = np.zeros((args.num_steps, args.num_envs))
         terminated, truncated, real = np.zeros((3, args.num_steps, args.num_envs), bool)
         observations[0] = observation
-        noise_steps = args.noise_steps if global_step < min(25_000, args.total_timesteps / 4) else 1
-        (noise_seed,) = make_seeds("training", 1, args.seed, global_step, 1)
+        first_step = global_step
         for t in range(args.num_steps):
             with torch.inference_mode():
-                action = explore(agent.actor(agent.normalize(observations[t])), t, noise_seed, noise_steps)
+                policy = agent.actor(agent.normalize(observations[t]))
+                action = policy.sample()
+                repeat_noise(action, policy, t, first_step, args)  # addition
             observation, rewards[t], terminated[t], truncated[t], info = envs.step(agent.to_env(action))
             observations[t + 1] = observation
             actions.append(action)
@@ -253,41 +267,15 @@ def collect_rollouts(envs: Any, agent: "Agent", args: Args, global_step: int) ->
 
             episode_return += rewards[t]
             length += real[t]
-            discounted_return = args.gamma * discounted_return + rewards[t]
-            discounted_returns[t] = discounted_return
             for n in ended.nonzero()[0]:
                 episodes.append(describe_episode(episode_return[n], length[n], info, args, n))
-                episode_return[n] = discounted_return[n] = length[n] = 0
+                episode_return[n] = length[n] = 0
 
         if real.any():  # a very short rollout may hold only resets
-            agent.return_moments.update(discounted_returns[real])
             yield Rollout(observations, torch.stack(actions), rewards, terminated, truncated, real, infos, episodes)
 
 
-def explore(policy: Any, t: int, seed: int, noise_steps: int) -> Tensor:
-    """Sample actions, with every fourth env repeating its random numbers for `noise_steps` steps.
-
-    Fresh draws at every step, such as left, right, left, cancel out, and seldom lead as far as a distant reward. The
-    update treats this lasting noise as if it were fresh. That biases the gradient, which is why it soon stops.
-    """
-    actions = policy.sample()
-    if noise_steps > 1:
-        with seeded(seed + t // noise_steps):
-            actions[3::4] = policy.sample()[3::4]
-    return actions
-
-
 # ===================================================== Advantages =====================================================
-
-
-def normalize_rewards(rewards: np.ndarray, rollout: Rollout, moments: "RunningMoments") -> np.ndarray:
-    """r / std(discounted return), which keeps the critic's targets near 1 in any task. A clip would make rewards equal.
-
-    If returns barely vary, or rewards are rare, the size of a typical reward stands in for their spread.
-    """
-    sizes = np.abs(rewards[rollout.real])
-    typical = sizes.sum() / max(1, np.count_nonzero(sizes))
-    return rewards / max(float(moments.std), typical)
 
 
 def td_errors(
@@ -297,7 +285,7 @@ def td_errors(
     return rewards + gamma * next_values * ~terminated - values
 
 
-def gae(deltas: np.ndarray, ended: np.ndarray, gamma: float, gae_lambda: float | np.ndarray) -> np.ndarray:
+def gae(deltas: np.ndarray, ended: np.ndarray, gamma: float, gae_lambda: float) -> np.ndarray:
     """A_t = delta_t + gamma * lambda * A_(t+1), within one episode. All arrays are (T, N)."""
     advantages = deltas.copy()
     carry = gamma * gae_lambda * ~ended
@@ -306,8 +294,17 @@ def gae(deltas: np.ndarray, ended: np.ndarray, gamma: float, gae_lambda: float |
     return advantages
 
 
+def critic_unit(agent: "Agent", returns: np.ndarray, rewards: np.ndarray, args: Args) -> float:
+    """The reward that the critic calls 1: the running spread of its targets, which keeps them near 1 in any task."""
+    if args.norm_reward:
+        with refocusing(agent, args):  # addition
+            agent.return_moments.update(returns)
+            agent.return_moments.std.clamp_(min=1e-4 * np.abs(rewards).mean())  # if returns tie, it is only rounding
+    return float(agent.return_moments.std)
+
+
 class Batch(NamedTuple):
-    """The real steps of a rollout, ready for the update."""
+    """The real steps of a rollout, ready for the update, in `critic_unit`s."""
 
     observations: Tensor  # (B, obs_dim), normalised
     actions: Tensor  # (B, act_dim)
@@ -320,18 +317,18 @@ class Batch(NamedTuple):
 @torch.no_grad()
 def make_batch(agent: "Agent", rollout: Rollout, args: Args) -> Batch:
     """Judge a rollout by the networks as they are now."""
-    rewards, real = rollout.rewards, rollout.real
-    if args.norm_reward:
-        rewards = normalize_rewards(rewards, rollout, agent.return_moments)
-    inputs = agent.normalize(rollout.observations)
-    values = agent.critic(inputs).squeeze(-1).cpu().numpy()  # (T + 1, N)
-    deltas = td_errors(rewards, values[:-1], values[1:], rollout.terminated, args.gamma)
+    inputs, real = agent.normalize(rollout.observations), rollout.real
+    values = agent.value(inputs)  # (T + 1, N)
+    deltas = td_errors(rollout.rewards, values[:-1], values[1:], rollout.terminated, args.gamma)
+    deltas = centred(deltas, rollout.terminated, real, args)  # addition
     advantages = gae(deltas, rollout.terminated | rollout.truncated, args.gamma, args.gae_lambda)
 
     # Indexing by `real` drops the resets, and turns (T, N) into (B,).
     observations, actions = inputs[:-1][real], rollout.actions[real]
     values, advantages = values[:-1][real], advantages[real]
     returns = values + advantages
+    unit = critic_unit(agent, returns, rollout.rewards, args)
+    values, advantages, returns = values / unit, advantages / unit, returns / unit
     if args.norm_adv:
         advantages -= advantages.mean()
     log_probs = agent.actor(observations).log_prob(actions)
@@ -442,11 +439,8 @@ def update_actor(actor: nn.Module, batch: Batch, target_kl: float, curvatures: d
     curvature = (direction @ product(direction)).item()
     backtracks, accepted = 0, False
     if 0 < curvature < math.inf:  # a zero gradient gives 0 too
-        # A gradient that is weaker than usual gets a shorter step. Under the paper's full steps, the many quiet batches
-        # would outvote the one that holds a rare, large reward.
-        curvatures.append(curvature)
-        usual = sum(curvatures) / len(curvatures)
-        step = math.sqrt(2 * target_kl / max(curvature, usual)) * direction  # KL is about step . F step / 2
+        curvature = at_least_usual(curvature, curvatures, args)  # addition
+        step = math.sqrt(2 * target_kl / curvature) * direction  # KL is about step . F step / 2
         backtracks = line_search(actor, step, is_good, args.backtrack_coef, args.backtrack_iters)
         accepted = backtracks < args.backtrack_iters
 
@@ -470,9 +464,6 @@ def update_critic(
     critic: nn.Sequential, optimizer: torch.optim.Optimizer, batch: Batch, args: Args
 ) -> dict[str, float]:
     """Minimise mean((V - return)^2) / 2."""
-    # The mean error goes straight into the last bias. Left to Adam it would bend V, and where rewards say little the
-    # actor, whose steps are always full length, would follow that bend and stop exploring.
-    critic[-1].get_parameter("bias").data += (batch.returns - batch.values).mean()
     for _ in range(args.update_epochs):
         for part in minibatches(batch, args.num_minibatches):
             value_loss = 0.5 * nn.functional.mse_loss(critic(part.observations).squeeze(-1), part.returns)
@@ -483,6 +474,82 @@ def update_critic(
         "losses/value_loss": value_loss.item(),
         "losses/explained_variance": explained_variance(batch.values, batch.returns),
     }
+
+
+# ===================================================== Additions ======================================================
+
+
+def centred(deltas: np.ndarray, terminated: np.ndarray, real: np.ndarray, args: Args) -> np.ndarray:
+    """The TD errors of V + c, for the constant c that makes their mean 0. The critic then need only learn differences.
+
+    It would be slow to find its level, which is a hundred rewards away from 0, and meanwhile mislead the actor.
+    A termination forfeits all of c, so ending an episode pays just when it did before.
+    """
+    if not args.centre_values:
+        return deltas
+    leaks = 1 - args.gamma * ~terminated + 1e-9  # what a TD error loses when c rises by 1
+    level = deltas[real].mean() / leaks[real].mean()
+    return deltas - level * leaks
+
+
+def fit_critic_first(agent: "Agent", optimizer: torch.optim.Optimizer, rollout: Rollout, args: Args) -> None:
+    """Keeps the critic from judging by what an earlier policy did, in states that it has not yet seen."""
+    if args.critic_first:
+        update_critic(agent.critic, optimizer, make_batch(agent, rollout, args), args)
+
+
+@contextmanager
+def refocusing(agent: "Agent", args: Args) -> Iterator[None]:
+    """Lets the normalisers forget, while the networks' outer layers make up for whatever moves within the block.
+
+    Early play strays far and costs much. Scaled for ever by that, all that a good policy meets would look alike.
+    """
+    inputs, outputs = agent.observation_moments, agent.return_moments
+    old_inputs, old_unit = copy.deepcopy(inputs), float(outputs.std)
+    layers = {linear_layers(network)[0] for network in (agent.actor, agent.critic)}
+    fits = all(layer.in_features == len(inputs.mean) and layer.bias is not None for layer in layers)  # an edit may not
+    adjusts_inputs = args.refocus and args.norm_obs and fits and inputs.count > 0
+    if adjusts_inputs:
+        inputs.count.clamp_(max=5000)
+    if args.refocus:
+        outputs.count.clamp_(max=40_000)
+    yield
+
+    if adjusts_inputs:
+        size = len(inputs.mean) - agent.mask_dim
+        low, high = (old_inputs.standardize(inputs.mean + sign * inputs.std)[:size].float() for sign in (-1, 1))
+        stretch = ((high - low) / 2).where(old_inputs.varies()[:size], 1)  # a constant keeps its untrained weights
+        for layer in layers:  # what now reads -1 and 1 used to read `low` and `high`
+            layer.bias.data += layer.weight.data[:, :size] @ (high + low) / 2
+            layer.weight.data[:, :size] *= stretch
+    if args.refocus:
+        for parameter in linear_layers(agent.critic)[-1].parameters():
+            parameter.data *= old_unit / float(outputs.std)
+
+
+def linear_layers(network: nn.Module) -> list[nn.Linear]:
+    return [layer for layer in network.modules() if isinstance(layer, nn.Linear)]
+
+
+def at_least_usual(curvature: float, recent: deque, args: Args) -> float:
+    """Gives a gradient that is weaker than usual a shorter step.
+
+    Under the paper's full steps, the many quiet batches would outvote the one that holds a rare, large reward.
+    """
+    recent.append(curvature)
+    return max(curvature, sum(recent) / len(recent)) if args.weigh_steps else curvature
+
+
+def repeat_noise(actions: Tensor, policy: Any, t: int, first_step: int, args: Args) -> None:
+    """Early in a run, draws every fourth env's action again, from random numbers that last for `noise_steps` steps.
+
+    Fresh draws at every step, such as left, right, left, cancel out, and seldom lead as far as a distant reward. The
+    update treats this lasting noise as if it were fresh. That biases the gradient, which is why it soon stops.
+    """
+    if args.noise_steps > 1 and first_step < min(25_000, args.total_timesteps / 4):
+        (seed,) = make_seeds("training", 1, args.seed, first_step, 1)
+        with seeded(seed + t // args.noise_steps):
+            actions[3::4] = policy.sample()[3::4]
 
 
 # ====================================================== Networks ======================================================
@@ -502,8 +569,7 @@ class Agent(nn.Module):
             self.actor = GaussianActor(obs_dim, env.action_space, args.hidden_dim, args.init_log_std, args.init_gain)
         else:
             self.actor = CategoricalActor(obs_dim, env.action_space, args.hidden_dim, args.init_gain, args.action_mask)
-        # The critic starts almost flat, for the reason in `update_critic`.
-        self.critic = mlp(obs_dim, args.hidden_dim, 1, 0.01, args.init_gain, layer_norm=args.critic_norm)
+        self.critic = mlp(obs_dim, args.hidden_dim, 1, 0.0, args.init_gain, layer_norm=args.critic_norm)
         self.return_moments = RunningMoments()
         self.observation_moments = RunningMoments(obs_dim)
 
@@ -518,6 +584,10 @@ class Agent(nn.Module):
         if self.mask_dim:  # a mask stays 0 and 1
             inputs = torch.cat([inputs[..., : -self.mask_dim], raw[..., -self.mask_dim :]], -1)
         return inputs.float()
+
+    def value(self, inputs: Tensor) -> np.ndarray:
+        """The critic's values in the env's units. A new critic says 0, which is right in any unit."""
+        return float(self.return_moments.std) * self.critic(inputs).squeeze(-1).double().numpy(force=True)
 
     def forward(self, observations: Tensor) -> Tensor:
         """From raw flat observations to the most likely actions in the env's units. Pure torch, so that it exports."""
@@ -690,10 +760,6 @@ class RunningMoments(nn.Module):
     def standardize(self, values: Tensor) -> Tensor:
         scores = (values - self.mean) / self.std * self.varies()
         return scores.clamp(-10, 10)  # which keeps a rare outlier harmless
-
-    def starts_to_vary(self, values: np.ndarray) -> bool:
-        varying = values.std(0) > 1e-6 * abs(values.mean(0))
-        return bool((varying & ~self.varies().numpy(force=True)).any())
 
     def centre_on_first(self, values: np.ndarray) -> None:
         """Until there are statistics, a rough mean keeps observations far from 0 from saturating the network."""
@@ -1353,6 +1419,8 @@ def upgraded(saved: dict[str, Any]) -> dict[str, Any]:
         implied = {"check_env": False, "fallback_limit": 1000, "max_memory_gb": 1024.0, "init_gain": math.sqrt(2)}
         implied |= {"critic_norm": False, "noise_steps": 1}
         settings = implied | settings | {"vectorization": settings["vectorization"].replace("auto", "sync")}
+    if "agent" in saved and "refocus" not in settings and settings.get("norm_reward") is False:
+        saved["agent"]["return_moments.std"].fill_(1)  # it was measured, but was not the critic's unit
     return saved | {"settings": settings}
 
 
@@ -1455,7 +1523,9 @@ def make_agent(args: Args) -> Agent:
     if source := args.evaluate or args.resume:
         load_weights(agent, read_checkpoint(source), is_new_run=False)
     elif args.init_from:
-        load_weights(agent, read_checkpoint(args.init_from), is_new_run=True)
+        saved = read_checkpoint(args.init_from)
+        load_weights(agent, saved, is_new_run=True)
+        agent.return_moments.std.fill_(saved["agent"].get("return_moments.std", 1))  # the unit of its critic
         moments = agent.observation_moments
         moved = ~moments.varies() & (moments.mean != first)  # a constant's new value must not pass for variation
         moments.mean[moved], moments.std[moved] = first[moved], 1e-30
@@ -1588,13 +1658,15 @@ def saved_defaults(args: Args) -> tuple[Args, set[str]]:
     if args.evaluate:
         free |= {"evaluate", "run_dir", "env_id", "env_kwargs", "wrappers", "check_env", "seed"}
         return replace(load_args(args.evaluate), capture_video=False, render=False), vars(args).keys() - free
+    usual = PAPER if args.paper else {}
     if args.init_from:
         saved, fixed = read_checkpoint(args.init_from), {"hidden_dim", "init_log_std", "norm_obs", "action_mask"}
         if "return_moments.mean" in saved["agent"]:  # it has a critic
             fixed.add("critic_norm")
         inherited = {name: x for name, x in saved["settings"].items() if name in fixed | {"env_id", "env_kwargs"}}
-        return Args(**inherited, wrappers=tuple(saved["settings"].get("wrappers", ()))), fixed & inherited.keys()
-    return Args(), set()
+        wrappers = tuple(saved["settings"].get("wrappers", ()))
+        return Args(**usual | inherited, wrappers=wrappers), fixed & inherited.keys()
+    return Args(**usual), set()
 
 
 def settled(args: Args) -> Args:

@@ -1,4 +1,4 @@
-"""Train Stable-Baselines3's PPO or sb3-contrib's TRPO for a set time, into a run folder that report.py reads.
+"""Train Stable-Baselines3's PPO or sb3-contrib's TRPO for a set time or length, into a run folder that report.py reads.
 
 python benchmarks/peers.py --algorithm ppo --env-id Hopper-v5 --seconds 100 --run-dir runs/peers/ppo-hopper-1
 """
@@ -34,16 +34,22 @@ PEERS = {
 
 @dataclass
 class Args:
-    """Train a peer with its default settings and VecNormalize, then evaluate it as the scripts evaluate themselves."""
+    """Train a peer with its defaults and the wrappers that its docs advise, and evaluate it as the scripts are."""
 
     algorithm: Literal["ppo", "trpo"]
     """which peer"""
     env_id: str
     """a Gymnasium id"""
-    seconds: float
-    """how long to train"""
     run_dir: Path
     """a new folder for the results"""
+    seconds: float | None = None
+    """how long to train"""
+    total_timesteps: float | None = None
+    """or for how many steps"""
+    exp_name: str | None = None
+    """names the experiment in reports; by default sb3-ppo or sb3-trpo"""
+    eval_episodes: int = 20
+    """episodes in the evaluation"""
     seed: int = 1
     """seeds the peer and its env"""
 
@@ -67,10 +73,19 @@ class Recorder(BaseCallback):
         return self.seconds < self.limit and not self.reached
 
 
+def make_env(env_id: str) -> gym.Env:
+    """With Box actions from -1 to 1, which the peers expect."""
+    env = gym.make(env_id)
+    space = env.action_space
+    if isinstance(space, gym.spaces.Box) and space.is_bounded() and (np.abs([space.low, space.high]) != 1).any():
+        return gym.wrappers.RescaleAction(env, np.float32(-1), np.float32(1))
+    return env
+
+
 def make_peer(algorithm: str, env_id: str, seed: int, num_envs: int = 1, normalize: bool = True, **kwargs: Any) -> Any:
     torch.set_num_threads(1)
     mujoco.set_mju_user_warning(lambda message: "settotalmass" in message or print(message))
-    envs = make_vec_env(lambda: gym.make(env_id), num_envs, seed)
+    envs = make_vec_env(lambda: make_env(env_id), num_envs, seed)
     boxed = isinstance(envs.observation_space, gym.spaces.Box)
     envs = VecNormalize(envs, norm_obs=boxed, gamma=kwargs.get("gamma", 0.99)) if normalize else envs
     kind = pkgutil.resolve_name(PEERS[algorithm])
@@ -81,7 +96,7 @@ def evaluate(peer: Any, env_id: str, episodes: int = 20) -> np.ndarray:
     """From the same starts as a run of ours with the peer's seed."""
     from ppo_continuous import make_seeds  # not at the top, where it would count in speed.py's memory figures
 
-    returns, env = np.zeros(episodes), gym.make(env_id)
+    returns, env = np.zeros(episodes), make_env(env_id)
     normalizer = peer.get_vec_normalize_env()
     for episode, seed in enumerate(make_seeds("scoring", episodes, peer.seed)):
         observation, _ = env.reset(seed=seed)
@@ -96,7 +111,7 @@ def evaluate(peer: Any, env_id: str, episodes: int = 20) -> np.ndarray:
 
 def write_run(peer: Any, recorder: Recorder, config: dict[str, Any], folder: Path) -> None:
     """Evaluate the peer, and write what report.py reads."""
-    returns = evaluate(peer, config["env_id"])
+    returns = evaluate(peer, config["env_id"], config.get("eval_episodes", 20))
     summary = {"global_step": peer.num_timesteps, "train_seconds": recorder.seconds}
     summary |= {"eval_return_mean": returns.mean(), "eval_return_std": returns.std()}
     folder.mkdir(parents=True, exist_ok=True)
@@ -107,10 +122,16 @@ def write_run(peer: Any, recorder: Recorder, config: dict[str, Any], folder: Pat
 
 
 def main(args: Args) -> None:
-    args.run_dir.mkdir(parents=True)
+    if not (args.seconds or args.total_timesteps):
+        sys.exit("Error: give --seconds or --total-timesteps")
+    if (args.run_dir / "config.json").exists():
+        sys.exit(f"Error: --run-dir {args.run_dir} already holds a run")
+    args.run_dir.mkdir(parents=True, exist_ok=True)
     peer = make_peer(args.algorithm, args.env_id, args.seed)
-    peer.learn(10**9, callback=(recorder := Recorder(args.seconds)))
-    write_run(peer, recorder, asdict(args) | {"exp_name": f"sb3-{args.algorithm}"}, args.run_dir)
+    recorder = Recorder(args.seconds or np.inf)
+    peer.learn(int(args.total_timesteps or 10**9), callback=recorder)
+    config = asdict(args) | {"exp_name": args.exp_name or f"sb3-{args.algorithm}", "script": "peers"}
+    write_run(peer, recorder, config, args.run_dir)
 
 
 if __name__ == "__main__":

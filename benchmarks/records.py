@@ -56,6 +56,8 @@ def read_run(folder: Path, metric: str = RETURN) -> Record:
     if "checksum" in (versions := config.get("versions", {})):
         settings["code"] = f"{Path(versions['file']).name}@{versions['checksum'][:4]}"
     record = {"settings": settings, **summary, "curve": curve} | ({} if metric == RETURN else {"metric": metric})
+    if "file" in versions:
+        record["file"] = versions["file"]  # whose `make_env` a rule is scored on
     group([record])  # fails here, where the folder can be named, if the settings are not a run's
     return record
 
@@ -105,7 +107,7 @@ def group(records: list[Record]) -> Groups:
     namesakes = defaultdict(list)
     for record in records:
         task, name = record["settings"]["env_id"], record["settings"]["exp_name"]
-        planned = record["settings"].get("total_timesteps", 0)
+        planned = record["settings"].get("total_timesteps") or 0
         namesakes[task, name].append(record | {"settings": comparable(record["settings"]), "planned_steps": planned})
     groups: dict[tuple[str, str], dict[int, Record]] = defaultdict(dict)
     for (task, name), runs in namesakes.items():

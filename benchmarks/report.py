@@ -2,7 +2,8 @@
 
     python benchmarks/report.py runs --out report
     python benchmarks/report.py runs --metric charts/is_success --compare baseline my-idea
-    python benchmarks/report.py benchmarks/results/full.jsonl --out report
+    python benchmarks/report.py runs --rules my_rules:base_stock
+    python benchmarks/report.py benchmarks/results/scorecard.jsonl --out report
 
 Runs are averaged together only if their settings differ in nothing that matters but the seed, and the same code
 trained them.
@@ -20,10 +21,12 @@ from typing import Any, Literal
 
 import matplotlib
 import numpy as np
+import scores
 import tyro
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 from records import RETURN, X_LABELS, Groups, Record, group, is_finished, read_source
+from rules import rule_record
 from scipy import stats
 
 Pairs = dict[tuple[str, str], list[tuple[Record, Record]]]  # (task, label) -> (its run, the baseline's) for each seed
@@ -38,7 +41,7 @@ class Args:
     sources: tyro.conf.Positional[list[Path]]
     """run folders, folders that hold them at any depth, or files written by --record"""
     out: Path = Path("report")
-    """writes OUT.md, OUT-steps.png and the like for each axis, and OUT-compare.png"""
+    """writes OUT.md, OUT-steps.png and the like for each axis, OUT-compare.png and OUT-scorecard.png"""
     axes: tuple[Literal["steps", "seconds", "simulator_steps"], ...] = ("steps", "seconds")
     """what to draw the curves against"""
     record: Path | None = None
@@ -47,6 +50,8 @@ class Args:
     """what to draw and to average over training: any name in metrics.jsonl"""
     compare: tuple[str, ...] = ()
     """a baseline experiment, then those to compare with it seed by seed; by default all the others"""
+    rules: tuple[str, ...] = ()
+    """each a module:function, called as function(observation, env), to score on the runs' evaluation episodes"""
     any_code: bool = False
     """average runs even if the script was edited between them"""
 
@@ -143,7 +148,7 @@ def paired_table(groups: Groups, baseline: str, *others: str) -> str:
     rows = []
     for (task, label), pairs in pair_by_seed(groups, baseline, *others).items():
         final, training = leads(pairs, final_score), leads(pairs, training_mean)
-        ahead = f"{sum(lead > 0 for lead in training)} of {len(pairs)}"
+        ahead = "" if np.isnan(training).any() else f"{sum(lead > 0 for lead in training)} of {len(pairs)}"
         rows.append([task, label, estimate(final), estimate(training), ahead])
     headings = ["Task", f"Lead over {baseline}", final_heading(groups), "Mean in training", "Seeds ahead in training"]
     return markdown(headings, "|---|---|--:|--:|--:|", rows)
@@ -155,21 +160,34 @@ def overall_table(groups: Groups) -> str:
     After Agarwal et al. 2021, arXiv 2108.13264. Scores are scaled so that each task's worst run is 0 and its best is 1.
     Only experiments with two finished seeds or more on every task take part.
     """
-    scores = {key: np.array(list(map(final_score, runs))) for key, runs in groups.items() if is_finished(runs[0])}
-    tasks, labels = (sorted({key[i] for key in scores}) for i in (0, 1))
-    pooled = {task: np.concatenate([values for key, values in scores.items() if key[0] == task]) for task in tasks}
+    finals = {key: np.array(list(map(final_score, runs))) for key, runs in groups.items() if is_finished(runs[0])}
+    tasks, labels = (sorted({key[i] for key in finals}) for i in (0, 1))
+    pooled = {task: np.concatenate([values for key, values in finals.items() if key[0] == task]) for task in tasks}
 
     def interquartile_mean(*samples: np.ndarray, axis: int = -1) -> Any:
         return stats.trim_mean(np.concatenate(samples, axis), 0.25, axis)
 
     rows = []
     for label in labels:
-        if len(tasks) > 1 and all(len(scores.get((task, label), ())) > 1 for task in tasks):
-            samples = [(scores[task, label] - pooled[task].min()) / (np.ptp(pooled[task]) or 1) for task in tasks]
+        if len(tasks) > 1 and all(len(finals.get((task, label), ())) > 1 for task in tasks):
+            samples = [(finals[task, label] - pooled[task].min()) / (np.ptp(pooled[task]) or 1) for task in tasks]
             low, high = stats.bootstrap(samples, interquartile_mean, method="percentile", rng=0).confidence_interval
             rows.append([label, f"{interquartile_mean(*samples):.2f}", f"{low:.2f} to {high:.2f}"])
     headings = ["Experiment", f"Interquartile mean over {len(tasks)} tasks", "95% interval"]
     return markdown(headings, "|---|--:|--:|", rows) if rows else ""
+
+
+def scorecard_table(groups: Groups) -> str:
+    """Each experiment's mean score and its worst run, on each half."""
+    rows = []
+    for label, found in scores.collect(groups).items():
+        for half in "tuning", "checking":
+            if tasks := {task: runs for task, runs in found.items() if scores.HALF_OF[task] == half}:
+                worst, task = min((score, task) for task, runs in tasks.items() for score in runs.values())
+                means, worst_run = scores.seed_means(tasks), f"{worst:.2f}, {scores.short(task)}"
+                rows.append([label, half, str(len(tasks)), estimate(means), worst_run, str(len(means))])
+    headings = ["Experiment", "Half", "Tasks", "Mean score", "Worst run", "Seeds"]
+    return markdown(headings, "|---|---|--:|--:|---|--:|", rows) if rows else ""
 
 
 def task_panels(tasks: list[str]) -> tuple[Figure, dict[str, Any]]:
@@ -201,10 +219,13 @@ def draw(groups: Groups, axis: str, metric: str = RETURN) -> Figure:
             y = np.array([np.interp(x, curve[axis], curve["return"]) for curve in curves])
             panel.plot(x, y.mean(0), color=colour, label=plain(label))
             panel.fill_between(x, y.min(0), y.max(0), color=colour, alpha=0.15, linewidth=0)
+        elif runs[0]["global_step"] == 0:  # a rule
+            if metric == RETURN or final_name(runs[0]) != "return":
+                panel.axhline(np.mean(list(map(final_score, runs))), color=colour, linestyle=":", label=plain(label))
         else:  # each as far as it has come
             for i, curve in enumerate(curves):
                 panel.plot(curve[axis], curve["return"], "--", color=colour, label=None if i else plain(label))
-        if curves:
+        if panel.lines:
             panel.legend(fontsize="small")
     return figure
 
@@ -225,6 +246,18 @@ def draw_leads(pairs: Pairs, baseline: str) -> Figure:
     return figure
 
 
+def rule_records(rule: str, runs: list[Record]) -> list[Record]:
+    """One for each set of evaluation episodes."""
+    found = {}
+    for run in filter(is_finished, runs):
+        try:
+            record = rule_record(rule, run)
+        except ValueError as error:
+            sys.exit(f"Error: cannot score {rule} on {run['settings']['env_id']}: {error}")
+        found[json.dumps(record["settings"], sort_keys=True)] = record
+    return list(found.values())
+
+
 def main(args: Args) -> None:
     records = []
     for source in args.sources:
@@ -239,11 +272,15 @@ def main(args: Args) -> None:
         sys.exit("Error: no runs there")
     if args.metric != RETURN and not any(record["curve"]["steps"] for record in records):
         sys.exit(f"Error: no run logged {args.metric}. Give a name from metrics.jsonl in full, such as losses/entropy")
-    if args.any_code:
-        for record in records:
+    records += [record for rule in args.rules for record in rule_records(rule, records)]
+    for record in records:
+        scores.add_score(record)
+        record.pop("file", None)
+        if args.any_code:
             record["settings"].pop("code", None)
     groups = group(records)
-    tables = table(groups), paired_table(groups, *args.compare) if args.compare else "", overall_table(groups)
+    tables = [table(groups), paired_table(groups, *args.compare) if args.compare else ""]
+    tables.append(scorecard_table(groups) or overall_table(groups))
     text, out = "\n".join(filter(None, tables)), args.out.expanduser()
     out.parent.mkdir(parents=True, exist_ok=True)
     Path(f"{out}.md").write_text(text, encoding="utf-8")
@@ -252,6 +289,8 @@ def main(args: Args) -> None:
             draw(groups, axis, args.metric).savefig(f"{out}-{axis}.png")
         if args.compare:
             draw_leads(pair_by_seed(groups, *args.compare), args.compare[0]).savefig(f"{out}-compare.png")
+        if scores.collect(groups):
+            scores.draw(scores.collect(groups)).savefig(f"{out}-scorecard.png", dpi=80)
     if args.record:
         args.record.parent.mkdir(parents=True, exist_ok=True)
         args.record.write_text("".join(json.dumps(record, separators=(",", ":")) + "\n" for record in records), "utf-8")

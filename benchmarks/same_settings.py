@@ -5,9 +5,12 @@ command.
 """
 
 import importlib
+import json
 import os
 import sys
 from pathlib import Path
+
+import tyro
 
 # These change neither what a run learns nor what it reports.
 NOT_SETTINGS = {"run_dir", "resume", "evaluate", "cuda", "capture_video", "render", "max_memory_gb", "check_env"}
@@ -17,12 +20,15 @@ NOT_SETTINGS |= {"track", "wandb_project_name", "wandb_entity"}
 def differences(file: str, words: list[str]) -> list[str]:
     sys.path.insert(0, str(Path(file).parent))
     script = importlib.import_module(Path(file).stem)
-    try:
-        args = script.parse_args(words)
-        found = script.plain_settings(script.load_args(args.run_dir))
-    except script.UsageError as error:
-        return [str(error)]
-    asked = script.plain_settings(args)
+    if script.__name__ == "peers":
+        args = tyro.cli(script.Args, args=words)
+        asked, found = vars(args), json.loads((args.run_dir / "config.json").read_bytes())
+    else:
+        try:
+            args = script.parse_args(words)
+            asked, found = script.plain_settings(args), script.plain_settings(script.load_args(args.run_dir))
+        except script.UsageError as error:
+            return [str(error)]
     return [
         f"{args.run_dir} has --{name.replace('_', '-')} {found.get(name)}, but the command has {asked[name]}"
         for name in asked

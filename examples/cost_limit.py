@@ -147,9 +147,13 @@ def train(args: Args, **others: Any) -> ppo.Summary:
                 episode_costs = [episode["episode_cost"] for episode in rollout.episodes]  # cost
                 price = multiplier.update(episode_costs, keep=settings.num_envs)  # cost
                 rollout.rewards -= price * costs  # cost: the episodes' returns have been summed already
-                metrics = ppo.update(agent, optimizer, window.batch(agent, rollout), settings)
+                recent = window.extend(rollout)
+                ppo.fit_critic_first(agent, optimizer, recent, settings)
+                batch = window.reweigh(ppo.make_batch(agent, recent, settings))
+                metrics = ppo.update(agent, optimizer, batch, run.pace(), settings)
 
-                agent.observation_moments.update(rollout.observations[:-1][rollout.real])
+                with ppo.refocusing(agent, settings):
+                    agent.observation_moments.update(rollout.observations[:-1][rollout.real])
                 metrics |= {"charts/reward_per_step": earned, "charts/multiplier": price}
                 run.record(int(rollout.real.sum()), rollout.episodes, metrics)
             envs.close()

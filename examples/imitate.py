@@ -69,8 +69,6 @@ def imitate(args: Args) -> ppo.Summary:
 
     with ppo.seeded(args.seed):
         agent = ppo.make_agent(settings)
-        for weights in agent.critic[-1].parameters():  # PPO would follow a random critic away from the teacher
-            torch.nn.init.zeros_(weights)
         optimizer = torch.optim.Adam(agent.actor.network.parameters(), fused=True)  # which leaves the noise alone
         lessons = read_data(args.data, agent) if args.data else []
         for number in range(args.rounds):

@@ -18,13 +18,14 @@ APART = {
     "SCRIPT Args train upgraded check_args": [(grpo,), (ppo,), (trpo,), (hybrid,)],
     "Rollout Batch make_batch collect_rollouts": [(grpo,), (ppo,), (trpo,), (hybrid,)],
     "Agent Agent.__init__ try_env": [(grpo,), (ppo, hybrid), (trpo,)],
-    "make_agent": [(grpo, trpo), (ppo, hybrid)],
+    "make_agent": [(grpo,), (ppo, trpo, hybrid)],
     "make_envs make_copy": [(grpo,), (ppo, trpo), (hybrid,)],
     "mlp update clipped_policy_loss ratio_metrics": [(grpo,), (ppo, trpo, hybrid)],
-    "saved_defaults": [(grpo,), (ppo,), (trpo, hybrid)],
-    "Window Window.batch": [(ppo,), (hybrid,)],
-    "RunningMoments": [(grpo,), (ppo, hybrid), (trpo,)],
-    "RunningMoments.__init__ RunningMoments.update": [(grpo, trpo), (ppo, hybrid)],
+    "saved_defaults": [(grpo,), (ppo, trpo), (hybrid,)],
+    "PAPER": [(ppo,), (trpo,)],
+    "centred": [(ppo, trpo), (hybrid,)],
+    "fit_critic_first": [(ppo, hybrid), (trpo,)],
+    "RunningMoments RunningMoments.__init__ RunningMoments.update": [(grpo, trpo), (ppo, hybrid)],
     "longest_rollout": [(grpo, ppo, trpo), (hybrid,)],
 }
 GROUPS = {name: groups for names, groups in APART.items() for name in names.split()}
@@ -34,8 +35,7 @@ OWN = {
         Agent.__init__ Agent.device Agent.forward Agent.act GaussianActor GaussianActor.__init__ GaussianActor.forward
         CategoricalActor CategoricalActor.__init__ CategoricalActor.forward RunningMoments RunningMoments.__init__
         make_env open_env make_envs make_copy seeded play save_video upgraded answers
-        make_agent load_agent check_env try_env check_args saved_defaults Window Window.__init__ Window.batch
-        Window.joined""",
+        make_agent load_agent check_env try_env check_args saved_defaults Window Window.__init__ gae""",
     grpo_language: """SCRIPT Args train play update make_env evaluate score show CHECKPOINT_SECONDS Run Run.__init__
         Run.__enter__ Run.restore Run.save Run.is_over Run.record Run.finish Run.draw_curve upgraded load_args
         check_args saved_defaults settled""",
@@ -88,13 +88,14 @@ def test_the_other_two_scripts_share_what_they_can(other):
 def test_every_script_has_all_of_the_shared_sections(script):
     source = Path(ppo.__file__).read_text()
     shared = {name for name, text in DEFINED[ppo].items() if text in source[source.index("= Networks =") :]}
+    shared -= {"Agent.value"} if script is grpo else set()
     batched = ("NativeEnvs", "EnvPool", "random_play", "check_unchanged") * (script is hybrid)  # it cannot copy these
     assert len(shared) > 100
     assert {name for name in shared if not name.startswith(batched)} <= DEFINED[script].keys()
 
 
 def test_the_algorithm_comes_first(script):
-    additions = "Additions" * (script in (ppo, hybrid))
+    additions = "Additions" * (script is not grpo)
     order = (
         f"Settings Training Experience Advantages Update {additions} Networks Environment Evaluation The Saved Checks"
     )

@@ -25,7 +25,7 @@ WITH_CRITIC = [ppo, trpo, hybrid]
 POLICIES = [(script, actions) for script in SCRIPTS for actions in ("discrete", "box")]
 MATCH = "toy_envs:lab/Match-v0"
 CONSTANT = "toy_envs:Constant-v0"
-RECORD = "                run.record(int(rollout.real.sum()), rollout.episodes, metrics)\n"  # edits go before it
+RECORD = "                run.record("  # edits go before it
 needs_box2d = pytest.mark.skipif(not importlib.util.find_spec("Box2D"), reason="Box2D has no wheel for this system")
 
 
@@ -142,9 +142,13 @@ def batch_of(script, agent, rollout, args):
     """For the policy as it is now."""
     if name_of(script) == grpo.SCRIPT:
         return script.make_batch(agent, agent, rollout, args)
-    if name_of(script) == trpo.SCRIPT:
-        return script.make_batch(agent, rollout, args)
-    return script.make_batch(agent, rollout, args.gae_lambda, args)
+    return script.make_batch(agent, rollout, args)
+
+
+def update(script, agent, optimizer, batch, args):
+    """At the start of a run."""
+    pace = () if name_of(script) == grpo.SCRIPT else (1,)
+    return script.update(agent, optimizer, batch, *pace, args)
 
 
 def rows(folder="run"):

@@ -33,7 +33,7 @@ def test_every_row_is_a_valid_command_with_a_folder_of_its_own():
     for number, (index, _, file, *words) in enumerate(map(shlex.split, lines.splitlines())):
         args = parse(file, words)
         assert (int(index), args.total_timesteps, args.seed in (4, 5)) == (number, 1000, True)
-        assert args.run_dir.startswith("my $runs/")
+        assert str(args.run_dir).startswith("my $runs/")
         folders.add(args.run_dir)
     assert len(folders) == len(lines.splitlines()) > 40
     assert not list(Path().iterdir())
