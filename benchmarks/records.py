@@ -104,7 +104,7 @@ def comparable(settings: dict[str, Any]) -> dict[str, Any]:
 
 def group(records: list[Record]) -> Groups:
     """Label by experiment name, plus any setting in which runs of that name and task differ."""
-    namesakes = defaultdict(list)
+    namesakes: Groups = defaultdict(list)
     for record in records:
         task, name = record["settings"]["env_id"], record["settings"]["exp_name"]
         planned = record["settings"].get("total_timesteps") or 0

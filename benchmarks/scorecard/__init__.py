@@ -23,7 +23,7 @@ HALVES: dict[str, list[type[Task]]] = {
 HALF_OF = {f"{__name__}:{task.__name__}-v0": half for half, tasks in HALVES.items() for task in tasks}
 
 for task in HALVES["tuning"] + HALVES["checking"]:
-    gym.register(f"{task.__name__}-v0", task, max_episode_steps=task.limit)
+    gym.register(f"{task.__name__}-v0", f"{task.__module__}:{task.__name__}", max_episode_steps=task.limit)
 
 
 def allowed(action: Any, space: Any) -> Any:

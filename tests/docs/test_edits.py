@@ -44,9 +44,10 @@ PAGE = (ROOT / "docs/changing-a-script.md").read_text()
 
 
 def recipe(script, heading):
-    hunks = [
-        hunk.splitlines(keepends=True) for hunk in blocks(PAGE.split(f"## {heading}\n")[1], "diff")[0].split("@@\n")
-    ]
+    diff = blocks(PAGE.split(f"## {heading}\n")[1], "diff")[0]
+    if script in (grpo, trpo):
+        diff = diff.replace("newest", "rollout")
+    hunks = [hunk.splitlines(keepends=True) for hunk in diff.split("@@\n")]
     changes = (["".join(line[1:] for line in hunk if line[0] != sign) for sign in "+-"] for hunk in hunks)
     return edited(script, *changes)
 
@@ -196,11 +197,11 @@ def test_a_new_advantage_keeps_the_shared_starts():
 
 def test_curiosity_teaches_where_nothing_pays_and_survives_a_resume():
     copy, seen = recipe(ppo, "Add a curiosity bonus"), []
-    scale = copy.normalize_rewards
-    copy.normalize_rewards = lambda *given: seen.append(scale(*given)) or seen[-1]
+    update = copy.update
+    copy.update = lambda *given: seen.append(given[2].returns) or update(*given)
     with warnings.catch_warnings(action="error"):
         train(copy, wrappers="odd_envs:unpaid")
-    assert all(0.1 < rewards.max() < 10 and rewards[rewards > 0].std() > 0.01 for rewards in seen)
+    assert all(0.1 < returns.std() < 10 for returns in seen)
     before = checkpoint()
     copy.train(copy.Args(resume="run"))
     assert_close(checkpoint()["predictor"], before["predictor"], atol=0, rtol=0)
@@ -231,16 +232,24 @@ def test_a_new_field_of_the_batch_passes_through_the_window():
     assert_close(seen[-1].second, 2 * seen[-1].values)
 
 
-@pytest.mark.parametrize("script", [ppo, hybrid], ids=name_of)
+@pytest.mark.parametrize("script", [ppo, trpo, hybrid], ids=name_of)
 def test_each_addition_is_deleted_with_one_line_and_what_is_left_is_the_flags_update(script):
     lines = [line for line in Path(script.__file__).read_text().splitlines(keepends=True) if "  # addition" in line]
     plain = {
         "Soap(": "        optimizer = torch.optim.Adam(groups, args.learning_rate, eps=1e-5, fused=True)\n",
-        "window.batch(": f"{INDENT}batch = make_batch(agent, rollout, args.gae_lambda, args)\n",
+        f"{INDENT}with ": f"{INDENT}if True:\n",
+        "        with ": "        if True:\n",
     }
-    copy = edited(script, *((line, "".join(new for old, new in plain.items() if old in line)) for line in lines))
-    train(copy)
-    train(script, window=1, steer_kl=0, hold_noise=False, bound_coef=0, soap_dim=0, run_dir="flags")
+    changes = [("\n" + line, "\n" + next((new for old, new in plain.items() if old in line), "")) for line in lines]
+    train(edited(script, *changes), num_envs=4)
+    off = {"centre_values": False, "critic_first": False, "refocus": False}
+    if script is trpo:
+        off |= {"weigh_steps": False, "noise_steps": 1}
+    else:
+        off |= {"running_spread": False, "window": 1, "steer_kl": 0, "hold_noise": False, "soap_dim": 0}
+        off |= {"bound_coef": 0, "explore_coef": 0}
+    assert off.items() <= (trpo if script is trpo else ppo).PAPER.items()
+    train(script, **off, num_envs=4, run_dir="flags")
     assert_close(checkpoint()["agent"], checkpoint("flags")["agent"], atol=1e-5, rtol=1e-4)
 
 

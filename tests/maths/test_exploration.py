@@ -6,38 +6,51 @@ from helpers import first_rollout, grpo, name_of, ppo, trpo
 from numpy.testing import assert_allclose
 
 
-def draws(policy, steps, noise_steps=8):
+def trpos_action(policy, t, seed, noise_steps):
+    actions = policy.sample()
+    trpo.repeat_noise(actions, policy, t, 0, trpo.Args(seed=seed, noise_steps=noise_steps))
+    return actions
+
+
+both = pytest.mark.parametrize("explore", [grpo.explore, trpos_action], ids=["grpo", "trpo"])
+
+
+def draws(explore, policy, steps, noise_steps=8):
     torch.manual_seed(0)
-    return torch.stack([trpo.explore(policy, t, 77, noise_steps) for t in range(steps)])
+    return torch.stack([explore(policy, t, 77, noise_steps) for t in range(steps)])
 
 
 def standard_normal(envs):
     return ppo.Gaussian(torch.zeros(envs, 1), torch.zeros(1))
 
 
-def test_every_fourth_env_keeps_its_noise_for_noise_steps():
-    changed = draws(standard_normal(8), 10, noise_steps=3)[..., 0].diff(dim=0) != 0
+@both
+def test_every_fourth_env_keeps_its_noise_for_noise_steps(explore):
+    changed = draws(explore, standard_normal(8), 10, noise_steps=3)[..., 0].diff(dim=0) != 0
     assert changed[:, [0, 1, 2, 4, 5, 6]].all()
     assert changed[:, 3].tolist() == changed[:, 7].tolist() == [0, 0, 1] * 3
 
 
-def test_switched_off_it_is_plain_sampling():
+@both
+def test_switched_off_it_is_plain_sampling(explore):
     policy = standard_normal(8)
     torch.manual_seed(0)
     expected = torch.stack([policy.sample() for _ in range(5)])
-    assert torch.equal(draws(policy, 5, noise_steps=1), expected)
+    assert torch.equal(draws(explore, policy, 5, noise_steps=1), expected)
 
 
-def test_each_action_still_has_the_policys_distribution():
+@both
+def test_each_action_still_has_the_policys_distribution(explore):
     odds = torch.tensor([0.7, 0.0, 0.3])
-    choices = draws(ppo.Categorical(odds.log().expand(400, 3)), 800)[:, 3::4]
+    choices = draws(explore, ppo.Categorical(odds.log().expand(400, 3)), 800)[:, 3::4]
     assert_allclose(choices.flatten().bincount() / choices.numel(), odds, atol=0.02)
-    noise = draws(standard_normal(400), 800)[::8, 3::4, 0]
+    noise = draws(explore, standard_normal(400), 800)[::8, 3::4, 0]
     assert_allclose([noise.mean(), noise.std(0).mean(), noise.std(1).mean()], [0, 1, 1], atol=0.03)
 
 
-def test_the_noise_lasts_and_not_the_action():
-    first, second = (trpo.explore(ppo.Gaussian(torch.full((4, 1), t * 5.0), torch.zeros(1)), t, 0, 8) for t in (0, 1))
+@both
+def test_the_noise_lasts_and_not_the_action(explore):
+    first, second = (explore(ppo.Gaussian(torch.full((4, 1), t * 5.0), torch.zeros(1)), t, 0, 8) for t in (0, 1))
     assert (second - first)[3].item() == pytest.approx(5)
 
 

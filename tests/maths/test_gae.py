@@ -27,6 +27,7 @@ def test_gae_against_a_brute_force_sum(seed):
 
 def counter(script, **settings):
     settings |= {"reward_scaling": "none"} if script is hybrid else {}
+    settings["centre_values"] = False  # see test_critic.py
     args = script.Args(**toy(script, "toy_envs:Counter-v0"), num_envs=1, num_minibatches=1, gamma=0.5, **settings)
     agent = script.make_agent(args)
     return args, agent, script.collect_rollouts(script.make_envs(args), agent, args, 0)
@@ -34,7 +35,7 @@ def counter(script, **settings):
 
 @with_critic
 def test_every_stored_row_of_a_scripted_env(script):
-    _, agent, rollouts = counter(script, num_steps=5, init_log_std=3)
+    _, _, rollouts = counter(script, num_steps=5, init_log_std=3)
     first, second = next(rollouts), next(rollouts)
 
     def joined(field):
@@ -46,7 +47,6 @@ def test_every_stored_row_of_a_scripted_env(script):
     assert joined("terminated") == [0, 1, 0, 0, 0, 0, 0, 1, 0, 0]
     assert joined("truncated") == [0, 0, 0, 0, 0, 1, 0, 1, 0, 0]
     assert joined("real") == [1, 1, 0, 1, 1, 1, 0, 1, 0, 1]
-    assert agent.return_moments.std == pytest.approx(np.std([1, 2.5, 11, 17.5, 21.75, 21, 31]))  # discounted returns
     episodes = [[(each["episodic_return"], each["episodic_length"]) for each in r.episodes] for r in (first, second)]
     assert episodes == [[(3, 2)], [(36, 3), (21, 1)]]
     assert first.actions.abs().max() > 1  # stored as sampled, not clipped
@@ -63,17 +63,18 @@ def test_targets_bootstrap_from_the_final_observation_only_at_a_time_limit(scrip
 
 
 @with_critic
-def test_rewards_are_divided_by_the_spread_of_the_discounted_return(script):
-    args, agent, rollouts = counter(script, num_steps=3, gae_lambda=1)
+def test_the_critics_unit_is_the_running_spread_of_its_targets(script):
+    args, agent, rollouts = counter(script, num_steps=7, gae_lambda=0)
     agent.return_moments.update(np.array([-9.0, 9.0]))
+    rewards = [1, 2, 11, 12, 13]  # a new critic says 0, so these are its targets
     returns = batch_of(script, agent, next(rollouts), args).returns.flatten()
-    assert_allclose(returns, 2 / np.std([-9, 9, 1, 2.5]), rtol=1e-5)
+    assert_allclose(returns, rewards / np.std([-9, 9, *rewards]), rtol=1e-5)
 
 
 @with_critic
-def test_returns_that_barely_vary_give_way_to_the_typical_reward(script):
-    args, agent, rollouts = counter(script, num_steps=3, gae_lambda=1)
-    assert_allclose(batch_of(script, agent, next(rollouts), args).returns.flatten(), 2 / np.mean([1, 2]), rtol=1e-5)
+def test_targets_that_tie_take_their_unit_from_the_rewards(script):
+    args, agent, rollouts = counter(script, num_steps=2, gae_lambda=1)
+    assert_allclose(batch_of(script, agent, next(rollouts), args).returns.flatten(), 2 / 1.5e-4, rtol=1e-5)
 
 
 @with_critic
@@ -86,6 +87,7 @@ def test_reset_steps_are_not_counted(script):
 def test_critic_sees_past_the_time_limit(script):
     """Reward 1 for ever is worth 1 / (1 - 0.9) = 10. Treating the 5-step limit as the end would give under 4.1."""
     settings = {"gamma": 0.9, "norm_reward": False, "norm_obs": False, "total_timesteps": 1500}
+    settings["centre_values"] = False  # so that the critic must hold the level itself
     settings |= {"reward_scaling": "none", "update_epochs": 3} if script is hybrid else {}
     train(script, **toy(script, CONSTANT), **settings)
     agent = script.load_agent("run")

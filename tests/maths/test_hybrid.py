@@ -8,7 +8,9 @@ import pytest
 import torch
 from helpers import (
     batch_of,
+    brief,
     checkpoint,
+    edited,
     first_rollout,
     flags,
     hybrid,
@@ -161,13 +163,24 @@ def test_tried_actions_train_the_actor_but_set_no_target_for_the_critic():
     assert (after.advantages[:, 1] > before.advantages[:, 1]).all()
 
 
-def test_default_scaling_is_tanh_of_the_normalised_reward():
-    args = hybrid.Args(**tiny(hybrid, **toy(hybrid, "toy_envs:Counter-v0"), num_envs=1, num_steps=5, gamma=0))
+def test_default_scaling_is_tanh_in_units_of_the_spread_of_returns():
+    settings = toy(hybrid, "toy_envs:Counter-v0") | {"num_envs": 1, "num_steps": 5, "gamma": 0, "centre_values": False}
+    args = hybrid.Args(**tiny(hybrid, **settings))
     agent = hybrid.make_agent(args)
-    rollout = next(hybrid.collect_rollouts(hybrid.make_envs(args), agent, args, 0))
+    rollout = first_rollout(hybrid, agent, args)
     agent.return_moments.update(np.array([-20.0, 20.0]))
-    expected = np.tanh(np.array([1, 2, 11, 12]) / np.std([-20, 20, 1, 2, 11, 12]))
+    scaled = 20 * np.tanh(np.array([1, 2, 11, 12]) / 20)
+    expected = scaled / np.std([-20, 20, *scaled])
     assert_allclose(batch_of(hybrid, agent, rollout, args).returns.flatten(), expected, rtol=1e-5)
+
+
+def test_an_edit_to_the_rollouts_rewards_decides_what_is_learned():
+    """The tried actions keep the env's rewards, and three of every four actions are only tried."""
+    before = "                batch = make_batch("
+    copy = edited(hybrid, (before, "                rollout.rewards = -rollout.rewards\n" + before))
+    settings = brief(hybrid, critic_first=False)
+    assert train(hybrid, **settings, run_dir="plain")["eval_return_mean"] == 4
+    assert train(copy, **settings)["eval_return_mean"] == 0
 
 
 @pytest.mark.parametrize("unit", [1, 30, 1e6])

@@ -5,8 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
-from helpers import WITH_CRITIC, batch_of, brief, grpo, misleading, name_of, ppo, rows, tiny, train, trpo
-from torch.testing import assert_close
+from helpers import WITH_CRITIC, batch_of, brief, first_rollout, grpo, misleading, name_of, ppo, rows, tiny, train, trpo
 
 
 def test_a_constant_that_is_rounded_or_drifts_changes_nothing(script):
@@ -34,29 +33,33 @@ def test_the_export_fed_float32_acts_as_the_agent_fed_float64():
     np.testing.assert_allclose(found, [agent.act(observation) for observation in observations], atol=1e-3)
 
 
-def test_an_input_that_first_varies_after_trpos_statistics_froze_is_still_seen():
-    train(trpo, **misleading("Awakes"), **brief(trpo, total_timesteps=1600))
-    assert trpo.train(trpo.Args(evaluate="run", env_kwargs={"shown": 150}))["eval_return_mean"] == 5
+@pytest.mark.parametrize("script", WITH_CRITIC, ids=name_of)
+def test_an_input_that_first_varies_late_is_still_seen(script):
+    train(script, **misleading("Awakes"), **brief(script, total_timesteps=1600))
+    assert script.train(script.Args(evaluate="run", env_kwargs={"shown": 150}))["eval_return_mean"] == 5
 
 
 @pytest.mark.parametrize("script", WITH_CRITIC, ids=name_of)
-def test_a_late_rare_reward_keeps_its_order_and_make_batch_is_pure(script):
+def test_a_late_rare_reward_keeps_its_order_and_make_batch_leaves_the_rollout_alone(script):
     args = script.Args(**tiny(script, **misleading("Payday"), num_envs=8, num_steps=200, gamma=0, norm_adv=False))
     agent = script.make_agent(args)
     rollout = next(script.collect_rollouts(script.make_envs(args), agent, args, 0))
-    before = copy.deepcopy(agent.state_dict())
+    before = copy.deepcopy(rollout)
     batch = batch_of(script, agent, rollout, args)
     targets, paid = batch.returns.flatten()[-8:], rollout.rewards[-1]
     assert targets[paid == 1].min() > 1.1 * targets[paid < 1].max() > 0
-    assert_close(batch_of(script, agent, rollout, args), batch, atol=0, rtol=0)
-    assert_close(agent.state_dict(), before, atol=0, rtol=0)
+    np.testing.assert_equal(vars(rollout) | {"actions": None}, vars(before) | {"actions": None})
 
 
-def test_one_huge_reward_among_many_small_ones_is_not_clipped():
-    rewards = np.full((2000, 1), 1e-3)
-    rewards[:2, 0], moments = [80, 100], ppo.RunningMoments()
-    scaled = ppo.normalize_rewards(rewards, ppo.Rollout(*[None] * 5, rewards > 0, [], []), moments)
-    assert scaled[0, 0] / scaled[1, 0] == pytest.approx(0.8)
+@pytest.mark.parametrize("script", [ppo, trpo], ids=name_of)
+def test_one_huge_reward_among_many_small_ones_is_not_clipped(script):
+    args = script.Args(**tiny(script, num_steps=1000, gamma=0))
+    agent = script.make_agent(args)
+    rollout = first_rollout(script, agent, args)
+    rollout.rewards[:] = 1e-3
+    rollout.rewards[0] = 80, 100
+    first, second, small = batch_of(script, agent, rollout, args).advantages[:3]
+    assert (first - small) / (second - small) == pytest.approx(0.8, rel=1e-4)
 
 
 @pytest.mark.slow

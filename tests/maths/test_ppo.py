@@ -7,7 +7,21 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from helpers import batch_of, checkpoint, first_rollout, grpo, hybrid, name_of, ppo, rows, tiny, toy, train, unsteered
+from helpers import (
+    batch_of,
+    checkpoint,
+    first_rollout,
+    grpo,
+    hybrid,
+    name_of,
+    ppo,
+    rows,
+    tiny,
+    toy,
+    train,
+    unsteered,
+    update,
+)
 from torch.testing import assert_close
 
 
@@ -63,7 +77,7 @@ def gradients(script, **settings):
     agent = script.make_agent(args)
     rollout, before = first_rollout(script, agent, args), copy.deepcopy(agent)
     batch = batch_of(script, agent, rollout, args)
-    script.update(agent, torch.optim.SGD(agent.parameters(), 1), batch, args)
+    update(script, agent, torch.optim.SGD(agent.parameters(), 1), batch, args)
     return {name: before.get_parameter(name) - value for name, value in agent.named_parameters()}, batch
 
 
@@ -87,8 +101,10 @@ def test_advantages_are_divided_by_their_running_spread_and_not_by_the_batchs(sc
     )
     agent = script.make_agent(args)
     rollout = first_rollout(script, agent, args)
-    raw = batch_of(script, agent, rollout, replace(args, norm_adv=False)).advantages
+    raw = batch_of(script, copy.deepcopy(agent), rollout, replace(args, norm_adv=False)).advantages
     centred = (raw - raw.mean()).double()
-    agent.advantage_moments.update(np.tile([-30.0, 30.0], 50_000))  # of which 40,000 are remembered
-    spread = math.sqrt((40_000 * 30**2 + centred.square().sum()) / (40_000 + len(raw)))
+    agent.advantage_moments.update(np.tile([-30.0, 30.0], 50_000))  # of which 80,000 are remembered
+    spread = math.sqrt((80_000 * 30**2 + centred.square().sum()) / (80_000 + len(raw)))
+    own = batch_of(script, copy.deepcopy(agent), rollout, replace(args, running_spread=False)).advantages
+    assert_close(own, (centred / centred.std(correction=0)).float())
     assert_close(batch_of(script, agent, rollout, args).advantages, (centred / spread).float())

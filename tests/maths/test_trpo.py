@@ -114,15 +114,7 @@ def test_training_stays_inside_the_trust_region(actions):
     assert 0.002 < max(row["losses/kl"] for row in rows()) <= 0.005
 
 
-def test_observation_statistics_freeze_when_the_trust_region_shrinks():
-    for anneal_kl, count in (True, 96), (False, 320):
-        train(
-            trpo,
-            **toy(trpo, length=100),
-            num_steps=8,
-            total_timesteps=320,
-            anneal_kl=anneal_kl,
-            run_dir=str(count),
-            num_envs=4,
-        )
-        assert checkpoint(str(count))["agent"]["observation_moments.count"] == count
+def test_paper_takes_full_steps_in_a_fixed_trust_region():
+    train(trpo, paper=True, total_timesteps=400, backtrack_coef=0.95, backtrack_iters=50, cg_damping=1e-3, cg_stride=1)
+    assert 0.007 < min(row["losses/kl"] for row in rows()[:5]) <= max(row["losses/kl"] for row in rows()) <= 0.01
+    assert checkpoint()["agent"]["observation_moments.count"] == rows()[-1]["global_step"]

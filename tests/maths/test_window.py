@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import batch_of, checkpoint, hybrid, name_of, ppo, rows, tiny, toy, train
+from helpers import batch_of, checkpoint, hybrid, name_of, ppo, rows, tiny, toy, train, update
 from numpy.testing import assert_allclose, assert_array_equal
 from torch.distributions import Normal
 from torch.testing import assert_close
@@ -66,36 +66,47 @@ def test_paper_gives_the_papers_update(monkeypatch):
 
 def test_joined_rollouts_are_the_long_rollout():
     args, _, rollouts = collected(ppo, 3, num_steps=4)
-    window = ppo.Window(args)
-    window.rollouts.extend(rollouts)
-    short, (long,) = window.joined(), collected(ppo, 1, num_steps=12)[2]
+    *_, short = map(ppo.Window(args).extend, rollouts)
+    (long,) = collected(ppo, 1, num_steps=12)[2]
     for name in "observations", "actions", "rewards", "terminated", "truncated", "real":
         assert_allclose(vars(short)[name], vars(long)[name], atol=1e-6)
     assert (len(short.infos), list(short.episodes)) == (12, long.episodes)
 
 
 @both
-def test_an_older_policys_steps_are_weighted_and_the_critics_targets_are_vtrace(script):
-    plain = {"norm_reward": False, "norm_adv": False, "gamma": 0.9, "gae_lambda": 0.8, "num_envs": 1, "num_steps": 7}
-    one = {"num_samples": 1, "reward_scaling": "none"} if script is hybrid else {}
-    args, agent, (rollout, newer) = collected(script, 2, **plain, **one)
-    window, odds = script.Window(args), np.array([1, 0.5, 3, 1.5, 0.2, 1, 0.7])
-    window.batch(agent, rollout)
-    window.acted[0] = window.acted[0] - torch.tensor(np.log(odds)).float().view_as(window.acted[0])
-    values = agent.critic(agent.normalize(rollout.observations)).detach().flatten().numpy()
-    deltas, capped = rollout.rewards[:, 0] + 0.9 * values[1:] - values[:-1], np.minimum(odds, 1)
-    sums = [sum(0.72 ** (k - t) * capped[t + 1 : k + 1].prod() * deltas[k] for k in range(t, 7)) for t in range(7)]
-    batch = window.batch(agent, newer)
-    assert_allclose(batch.advantages.flatten()[:7], np.minimum(odds, 2) * sums, rtol=1e-4)
-    assert_allclose(batch.returns.flatten()[:7], values[:-1] + capped * sums, rtol=1e-4)
-    assert_close(batch.advantages[7:], batch_of(script, agent, newer, args).advantages)
+def test_an_older_policys_steps_are_weighted_by_how_much_likelier_they_have_become(script):
+    args, agent, (older, newer) = collected(script, 2)
+    window, played = script.Window(args), copy.deepcopy(agent.actor)
+    window.reweigh(batch_of(script, agent, window.extend(older), args))
+    agent.actor.network[-1].bias.data += 0.7
+    batch = batch_of(script, agent, window.extend(newer), args)
+    then, now = (Normal(actor.network(batch.observations), 1) for actor in (played, agent.actor))
+    odds = (now.log_prob(batch.actions) - then.log_prob(batch.actions)).exp()[..., 0].detach()
+    odds[older.real.sum() :] = 1
+    assert odds.min() < 0.5 < 2 < odds.max()
+    assert_close(window.reweigh(batch).advantages, odds.clamp(max=2) * batch.advantages)
+
+
+@both
+def test_a_policy_that_returns_to_an_action_it_had_left_far_behind_stays_finite(script):
+    args, agent, (older, newer) = collected(script, 2)
+    window, bias = script.Window(args), agent.actor.network[-1].bias.data
+    window.reweigh(batch_of(script, agent, window.extend(older), args))
+    bias += 20  # the older actions now have a probability of e^-200
+    batch = window.reweigh(batch_of(script, agent, window.extend(newer), args))
+    bias -= 20
+    rows = slice(older.real.sum())
+    metrics = update(
+        script, agent, torch.optim.SGD(agent.parameters(), 0), script.Batch(*(x[rows] for x in batch)), args
+    )
+    assert np.isfinite(list(metrics.values())).all()
 
 
 @both
 def test_each_update_sees_the_last_rollouts(script, monkeypatch):
     make_batch, seen = script.make_batch, []
     monkeypatch.setattr(script, "make_batch", lambda *given: seen.append(given[1].rewards) or make_batch(*given))
-    train(script, **PENDULUM, window=3, total_timesteps=130)
+    train(script, **PENDULUM, window=3, total_timesteps=130, critic_first=False)
     assert [len(rewards) for rewards in seen] == [16, 32, 48, 48, 48]
     assert_array_equal(seen[4][:32], seen[3][16:])
 
@@ -153,11 +164,11 @@ def test_an_agent_that_arrives_with_little_noise_is_held_there_and_not_lifted():
 
 @both
 def test_training_holds_the_noise(script, monkeypatch):
-    update, seen = script.update, []
+    original, seen = script.update, []
 
     def silencing_update(agent, *others):
         seen.append(agent.actor.log_std.item())
-        metrics = update(agent, *others)
+        metrics = original(agent, *others)
         agent.actor.log_std.data -= 5
         return metrics
 
@@ -169,14 +180,13 @@ def test_training_holds_the_noise(script, monkeypatch):
 def test_only_a_mean_past_a_real_bound_is_penalised():
     space = gym.spaces.Box(np.float32([-5, 0, -np.inf]), np.float32([5, 1, np.inf]))
     policy = ppo.Gaussian(torch.tensor([[0.9, -3, 9], [1.5, 1, -9]]), torch.zeros(3))
-    assert ppo.bound_loss(ppo.GaussianActor(1, space, 4, 0, 1), policy) == (2**2 + 0.5**2) / 2
+    actor = ppo.GaussianActor(1, space, 4, 0, 1)
+    assert ppo.exploration_loss(actor, policy, 0.5, ppo.Args(bound_coef=3)) == 3 * (2**2 + 0.5**2) / 2
 
 
-def test_only_an_allowed_option_with_far_less_than_an_even_share_is_penalised():
-    floor = -math.log(4) - 4
-    policy = ppo.Categorical(torch.tensor([[[0, floor + 0.1, floor - 3, ppo.NEVER]]]))
-    assert ppo.bound_loss(None, policy).item() == pytest.approx(3**2 / 4)
-    assert ppo.bound_loss(None, ppo.Categorical(torch.zeros(1, 1, 5000).log_softmax(-1))) == 0
+def test_discrete_actions_get_an_entropy_bonus_that_falls_with_the_pace():
+    policy = ppo.Categorical(torch.tensor([[[math.log(0.5), math.log(0.5), ppo.NEVER]]]))
+    assert ppo.exploration_loss(None, policy, 0.25, ppo.Args(explore_coef=2)) == pytest.approx(-0.5 * math.log(2))
 
 
 @both
@@ -186,7 +196,7 @@ def test_bound_coef_pulls_a_saturated_mean_back(script):
         agent.actor.network[-1].bias.data += 5
         batch = batch_of(script, agent, rollout, args)
         batch.advantages.zero_()  # as when every sample is clipped to the same action
-        script.update(agent, torch.optim.SGD(agent.actor.parameters(), 0.1), batch, args)
+        update(script, agent, torch.optim.SGD(agent.actor.parameters(), 0.1), batch, args)
         return agent.actor.network[-1].bias.mean()
 
     assert mean_after(0.1) < mean_after(0) - 0.01

@@ -44,7 +44,14 @@ OTHER_VALUES |= {
     "steer_kl": 1e-9,
     "num_minibatches": 3,
 }
-TESTED_IN_MATHS = {"max_zscore", "noise_steps", "hold_noise", "bound_coef", "paper"}  # these act only in special cases
+TESTED_IN_MATHS = {
+    "max_zscore",
+    "noise_steps",
+    "hold_noise",
+    "bound_coef",
+    "explore_coef",
+    "paper",
+}  # these act only in special cases
 OTHER_VALUES |= {"loss_mean": "episode", "clip_coef_high": 1e-4, "kl_coef": 1.0}
 
 

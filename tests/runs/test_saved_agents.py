@@ -125,7 +125,7 @@ def test_a_resume_that_would_lose_a_saved_part_is_refused(script, cli):
     assert "would lose the run's extra" in refusal(cli, script, "--resume")
 
 
-def test_a_fine_tune_keeps_the_noise_and_learns_the_size_of_its_rewards_anew():
+def test_a_fine_tune_keeps_the_noise_and_the_critics_values():
     pendulum = {"env_id": "Pendulum-v1", "env_kwargs": "{}"}
     train(ppo, **pendulum, run_dir="first")
     first = checkpoint("first")
@@ -134,7 +134,10 @@ def test_a_fine_tune_keeps_the_noise_and_learns_the_size_of_its_rewards_anew():
     train(ppo, **pendulum, init_from="first", wrappers="trap_envs:hundredth")
     then, now = first["agent"], checkpoint()["agent"]
     assert now["actor.log_std"].item() == pytest.approx(then["actor.log_std"].item(), abs=0.05)
-    assert now["return_moments.std"].item() == pytest.approx(then["return_moments.std"].item() / 100, rel=0.1)
+    inputs = torch.randn(5, 3)
+    with torch.no_grad():
+        started = ppo.make_agent(ppo.settled(ppo.Args(init_from="first"))).value(inputs)
+        assert started == pytest.approx(ppo.load_agent("first").value(inputs))
 
 
 @pytest.mark.slow

@@ -29,6 +29,16 @@ class Gamble(Plain):
         return action * (self.usual + self.rare * (self.np_random.random() < 1e-3))
 
 
+class Shift(Plain):
+    """Every step pays `wage`, and action 1 ends the episode."""
+
+    def __init__(self, wage=1.0):
+        self.wage = wage
+
+    def step(self, action):
+        return np.zeros(1, np.float32), self.wage, action == 1, False, {}
+
+
 class Terrain(Plain):
     """Pays a number that it drew from NumPy's global generator when it was built."""
 
@@ -146,6 +156,7 @@ def with_noise(env):
 
 
 gym.register("TrapGamble-v0", Gamble, max_episode_steps=50)
+gym.register("TrapShift-v0", Shift, max_episode_steps=10)
 gym.register("TrapDoorbell-v0", Doorbell, max_episode_steps=40)
 for env in Plain, Terrain, TwoAims, Fuse, Tap, Switches, Shelf:
     gym.register(f"Trap{env.__name__}-v0", env, max_episode_steps=10, disable_env_checker=True)
