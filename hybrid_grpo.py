@@ -126,6 +126,8 @@ class Args:
     """--norm-adv divides by the spread of many batches, which keeps the weight of a rare, large reward"""
     steer_kl: float = 0.04
     """steer the actor's learning rate so that an update has this KL; 0 for never"""
+    noise_steps: int = 8
+    """at first, a quarter of the envs keep their noise for this many steps, to find rare rewards; 1 for none"""
     hold_noise: bool = True
     """let the noise in Box actions fall no lower than its initial size times the share of the run left"""
     bound_coef: float = 0.1
@@ -268,10 +270,13 @@ def collect_rollouts(envs: Any, agent: "Agent", args: Args, global_step: int) ->
         rewards = np.zeros((args.num_steps, args.num_envs))
         terminated, truncated, real = np.zeros((3, args.num_steps, args.num_envs), bool)
         observations[0] = observation
+        first_step = global_step
         for t in range(args.num_steps):
             repeated = observations[t, :, None].repeat(args.num_samples, 1)  # (N, K, obs_dim)
             with torch.inference_mode():
-                action = agent.actor(agent.normalize(repeated)).sample()
+                policy = agent.actor(agent.normalize(repeated))
+                action = policy.sample()
+                repeat_noise(action, policy, t, first_step, args)  # addition
             observation, rewards[t], terminated[t], truncated[t], info = envs.step(agent.to_env(action))
             observations[t + 1] = observation
             outcomes[t] = info.pop("outcomes", 0)  # from TryActions; absent when every env only reset
@@ -637,6 +642,18 @@ class HeldNoise:
             if shortfall > 0:
                 self.log_std.data += shortfall
             self.last_level = self.log_std.mean().item()
+
+
+def repeat_noise(actions: Tensor, policy: Any, t: int, first_step: int, args: Args) -> None:
+    """Early in a run, draws every fourth env's action again, from random numbers that last for `noise_steps` steps.
+
+    Fresh draws at every step, such as left, right, left, cancel out, and seldom lead as far as a distant reward. The
+    update treats this lasting noise as if it were fresh. That biases the gradient, which is why it soon stops.
+    """
+    if args.noise_steps > 1 and first_step < min(25_000, args.total_timesteps / 4):
+        (seed,) = make_seeds("training", 1, args.seed, first_step, 1)
+        with seeded(seed + t // args.noise_steps):
+            actions[3::4] = policy.sample()[3::4]
 
 
 def exploration_loss(actor: Any, policy: Any, pace: float, args: Args) -> Tensor | float:
@@ -1593,7 +1610,7 @@ def upgraded(saved: dict[str, Any]) -> dict[str, Any]:
     settings = {name: value for name, value in saved["settings"].items() if name not in retired}
     if "check_env" not in settings:
         implied = {"check_env": False, "fallback_limit": 1000, "max_memory_gb": 1024.0, "init_gain": math.sqrt(2)}
-        settings = implied | {"critic_norm": False} | settings
+        settings = implied | {"critic_norm": False, "noise_steps": 1} | settings
         settings["vectorization"] = settings["vectorization"].replace("auto", "sync")
         if settings.get("reward_scaling") == "tanh":
             settings["reward_scaling"] = "numpy:tanh"  # not stretched
@@ -1802,7 +1819,8 @@ def check_args(args: Args) -> None:
     require(args, "at least 0", lambda x: x >= 0, "bound_coef explore_coef")
     require(args, "above 0", lambda x: x > 0, "total_timesteps num_envs eval_episodes fallback_limit max_memory_gb")
     require(args, "above 0", lambda x: x > 0, "update_epochs num_minibatches learning_rate hidden_dim init_gain")
-    require(args, "above 0", lambda x: x > 0, "num_steps clip_coef max_grad_norm target_kl num_samples window")
+    require(args, "above 0", lambda x: x > 0, "num_steps clip_coef max_grad_norm target_kl window noise_steps")
+    require(args, "above 0", lambda x: x > 0, "num_samples")
     if args.reward_scaling not in ("tanh", "none") and not args.evaluate:
         load_function("--reward-scaling, which may also be tanh or none,", args.reward_scaling)
     if args.vectorization not in ("sync", "async"):

@@ -119,6 +119,8 @@ class Args:
     """--norm-adv divides by the spread of many batches, which keeps the weight of a rare, large reward"""
     steer_kl: float = 0.04
     """steer the actor's learning rate so that an update has this KL; 0 for never"""
+    noise_steps: int = 8
+    """at first, a quarter of the envs keep their noise for this many steps, to find rare rewards; 1 for none"""
     hold_noise: bool = True
     """let the noise in Box actions fall no lower than its initial size times the share of the run left"""
     bound_coef: float = 0.1
@@ -185,7 +187,7 @@ class Args:
 PAPER: dict[str, Any] = {"num_envs": 1, "num_steps": 2048, "update_epochs": 10, "num_minibatches": 32}
 PAPER |= {"learning_rate": 3e-4, "anneal_lr": False, "clip_coef": 0.2, "gamma": 0.99, "gae_lambda": 0.95}
 PAPER |= {"hidden_dim": 64, "critic_norm": False, "init_gain": math.sqrt(2), "init_log_std": 0.0}
-PAPER |= {"window": 1, "steer_kl": 0.0, "hold_noise": False, "bound_coef": 0.0, "soap_dim": 0}
+PAPER |= {"window": 1, "steer_kl": 0.0, "hold_noise": False, "bound_coef": 0.0, "soap_dim": 0, "noise_steps": 1}
 PAPER |= {"centre_values": False, "critic_first": False, "refocus": False, "running_spread": False, "explore_coef": 0.0}
 
 
@@ -266,9 +268,12 @@ def collect_rollouts(envs: Any, agent: "Agent", args: Args, global_step: int) ->
         rewards = np.zeros((args.num_steps, args.num_envs))
         terminated, truncated, real = np.zeros((3, args.num_steps, args.num_envs), bool)
         observations[0] = observation
+        first_step = global_step
         for t in range(args.num_steps):
             with torch.inference_mode():
-                action = agent.actor(agent.normalize(observations[t])).sample()
+                policy = agent.actor(agent.normalize(observations[t]))
+                action = policy.sample()
+                repeat_noise(action, policy, t, first_step, args)  # addition
             observation, rewards[t], terminated[t], truncated[t], info = envs.step(agent.to_env(action))
             observations[t + 1] = observation
             actions.append(action)
@@ -561,6 +566,18 @@ class HeldNoise:
             if shortfall > 0:
                 self.log_std.data += shortfall
             self.last_level = self.log_std.mean().item()
+
+
+def repeat_noise(actions: Tensor, policy: Any, t: int, first_step: int, args: Args) -> None:
+    """Early in a run, draws every fourth env's action again, from random numbers that last for `noise_steps` steps.
+
+    Fresh draws at every step, such as left, right, left, cancel out, and seldom lead as far as a distant reward. The
+    update treats this lasting noise as if it were fresh. That biases the gradient, which is why it soon stops.
+    """
+    if args.noise_steps > 1 and first_step < min(25_000, args.total_timesteps / 4):
+        (seed,) = make_seeds("training", 1, args.seed, first_step, 1)
+        with seeded(seed + t // args.noise_steps):
+            actions[3::4] = policy.sample()[3::4]
 
 
 def exploration_loss(actor: Any, policy: Any, pace: float, args: Args) -> Tensor | float:
@@ -1491,11 +1508,11 @@ def upgraded(saved: dict[str, Any]) -> dict[str, Any]:
     """Earlier formats in today's. A setting that a run lacks takes the value that it was trained with."""
     if "script" not in saved:
         raise UsageError("that file was written by another program, such as ppo_pixels.py: open it with that one")
-    retired = "stagger", "recompute_adv", "noise_steps"
+    retired = "stagger", "recompute_adv"
     settings = {name: value for name, value in saved["settings"].items() if name not in retired}
     if "check_env" not in settings:
         implied = {"check_env": False, "fallback_limit": 1000, "max_memory_gb": 1024.0, "init_gain": math.sqrt(2)}
-        settings = implied | {"critic_norm": False} | settings
+        settings = implied | {"critic_norm": False, "noise_steps": 1} | settings
         settings["vectorization"] = settings["vectorization"].replace("auto", "sync")
     is_earlier = saved.get("format_version", 0) < 4  # a copy may have deleted a setting
     if is_earlier and "window" not in settings:
@@ -1703,7 +1720,7 @@ def check_args(args: Args) -> None:
     require(args, "at least 0", lambda x: x >= 0, "bound_coef explore_coef")
     require(args, "above 0", lambda x: x > 0, "total_timesteps num_envs eval_episodes fallback_limit max_memory_gb")
     require(args, "above 0", lambda x: x > 0, "update_epochs num_minibatches learning_rate hidden_dim init_gain")
-    require(args, "above 0", lambda x: x > 0, "num_steps clip_coef max_grad_norm target_kl window")
+    require(args, "above 0", lambda x: x > 0, "num_steps clip_coef max_grad_norm target_kl window noise_steps")
     if "" in (args.run_dir, args.resume, args.evaluate, args.init_from):
         raise UsageError("a path is empty. Is a shell variable unset?")
     if args.cuda and not torch.cuda.is_available():

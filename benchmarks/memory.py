@@ -50,7 +50,7 @@ class Args:
 
     out: Path = Path("runs/memory")
     """holds the run folders"""
-    seeds: tuple[int, ...] = (401, 402, 403)
+    seeds: tuple[int, ...] = (501, 502, 503)
     """each is one run of every side"""
     tasks: tuple[str, ...] = tuple(PEER)
     """which tasks"""

@@ -8,9 +8,11 @@ import sys
 import tomllib
 from pathlib import Path
 
+import numpy as np
 import published
 import pytest
 import report
+import scores
 import speed
 import tyro
 from helpers import ROOT, SCRIPTS, blocks, commands, grpo
@@ -81,18 +83,19 @@ def test_tables_come_from_the_recorded_results():
     assert records
     for path in records:
         table = report.table(report.group(report.read_source(path)), timed=False)
+        if path.stem == "scorecard":
+            table = report.scorecard_table(report.group(report.read_source(path)))
         assert (published.ablation(results) if path.stem == "ablation" else table) in docs, path.name
     assert all(table in docs for table in published.tables(results))
-    for name, pairs in json.loads((results / "speed.json").read_text()).items():
-        assert speed.table_row(name, pairs) in docs
+    for path in results.glob("speed.json"):
+        assert all(speed.table_row(*race) in docs for race in json.loads(path.read_text()).items())
 
 
 def test_the_readmes_figures_come_from_the_recorded_results():
     readme = " ".join((ROOT / "README.md").read_text().split())
-    races = json.loads((published.RESULTS / "speed.json").read_text())
-    cheetah, (lander,) = ([a["solves/s"] / b["solves/s"] for a, b in races[name]] for name in races if "Zoo" in name)
-    assert f"from {min(cheetah):.1f} to {max(cheetah):.1f} times sooner" in readme
-    assert f"LunarLanderContinuous {lander:.1f} times sooner" in readme
+    found = scores.collect(report.group(report.read_source(published.RESULTS / "partial/scorecard.jsonl")))
+    for label, name in ("ppo", "PPO averages"), ("trpo", "TRPO"), ("sb3-ppo", "Stable-Baselines3's PPO"):
+        assert f"{name} {np.mean(scores.seed_means(found[label])):.2f}" in readme
 
     cameras = report.read_source(published.RESULTS / "other/cameras.jsonl")
     assert f"{int(10 * min(run['eval_return_mean'] for run in cameras))}% of the best return or more" in readme

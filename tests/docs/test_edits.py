@@ -247,7 +247,7 @@ def test_each_addition_is_deleted_with_one_line_and_what_is_left_is_the_flags_up
         off |= {"weigh_steps": False, "noise_steps": 1}
     else:
         off |= {"running_spread": False, "window": 1, "steer_kl": 0, "hold_noise": False, "soap_dim": 0}
-        off |= {"bound_coef": 0, "explore_coef": 0}
+        off |= {"bound_coef": 0, "explore_coef": 0, "noise_steps": 1}
     assert off.items() <= (trpo if script is trpo else ppo).PAPER.items()
     train(script, **off, num_envs=4, run_dir="flags")
     assert_close(checkpoint()["agent"], checkpoint("flags")["agent"], atol=1e-5, rtol=1e-4)

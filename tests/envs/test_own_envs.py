@@ -86,7 +86,8 @@ def test_smallest_shapes_train(script):
     shape = {"n_groups": 1} if script is grpo else {"num_steps": 5}
     train(script, **toy(script, length=5), **shape, num_envs=1, num_minibatches=2, total_timesteps=1)
     assert [row["global_step"] for row in rows()] == [5]
-    assert checkpoint()["optimizer"]["state"][0]["step"] == 2 * script.Args.update_epochs
+    passes = 2 if script is trpo else 1  # its optimiser is the critic's, which also goes first
+    assert checkpoint()["optimizer"]["state"][0]["step"] == 2 * passes * script.Args.update_epochs
 
 
 @pytest.mark.parametrize("name", ["CSeed", "InArrays", "Fractions", "Chatty"])

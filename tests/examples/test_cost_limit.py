@@ -16,8 +16,8 @@ def train(**settings):
 
 
 def test_ppo_trains_on_the_penalised_reward_and_reports_the_envs_own(monkeypatch):
-    rollouts, make_batch = [], ppo.Window.batch
-    monkeypatch.setattr(ppo.Window, "batch", lambda *given: rollouts.append(given[-1]) or make_batch(*given))
+    rollouts, extend = [], ppo.Window.extend
+    monkeypatch.setattr(ppo.Window, "extend", lambda *given: rollouts.append(given[-1]) or extend(*given))
     summary = train()
     for rollout, row in zip(rollouts, rows(), strict=True):
         costs = rollout.observations[1:, :, 0]  # Toll shows what its last step cost

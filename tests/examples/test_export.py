@@ -61,7 +61,8 @@ def test_the_graph_flattens_as_gymnasium_does(observations):
 )
 def test_the_exported_agent_acts_as_the_agent_does(cli, script, observations, actions, masked):
     keywords = json.dumps({"observations": observations, "actions": actions})
-    more = {"num_samples": 1} if script is hybrid else {}
+    # The rewards are noise, from which full steps can learn to take one action everywhere.
+    more = {hybrid: {"num_samples": 1, "learning_rate": 1e-6}, trpo: {"target_kl": 1e-9}}.get(script, {})
     train(script, env_id=READINGS, env_kwargs=keywords, action_mask=masked, **more)
     status, output, _ = cli(export, "--source", "run")
     assert status == 0

@@ -52,7 +52,7 @@ def test_independent_choices_against_torch_on_the_allowed_options_alone(masked):
 @pytest.mark.parametrize("kind", ["discrete", "multi", "binary"])
 def test_a_masked_action_is_never_taken_or_tried(script, kind):
     """The env asserts that, and allows nothing on an episode's last step."""
-    assert train(script, **legal(kind=kind), **brief(script))["eval_return_mean"] == 5
+    assert train(script, **legal(kind=kind), **brief(script, total_timesteps=2000))["eval_return_mean"] == 5
 
 
 def test_act_and_forward_obey_the_mask_and_act_demands_it(script):

@@ -1,4 +1,4 @@
-"""The noise that lasts, in GRPO and TRPO."""
+"""The noise that lasts, in every main script."""
 
 import pytest
 import torch
@@ -54,7 +54,7 @@ def test_the_noise_lasts_and_not_the_action(explore):
     assert (second - first)[3].item() == pytest.approx(5)
 
 
-@pytest.mark.parametrize("script", [grpo, trpo], ids=name_of)
+@pytest.mark.parametrize("script", [grpo, ppo, trpo], ids=name_of)
 @pytest.mark.parametrize("noise_steps", [1, 4, 8])
 def test_rollouts_have_the_noise_that_the_flag_asks_for(script, noise_steps):
     args = script.Args(

@@ -26,6 +26,11 @@ from helpers import (
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
+def repeatable(script):
+    """SOAP's basis is not unique, and a GPU finds another. `test_learns_on_a_gpu` uses it."""
+    return {"soap_dim": 0} if script in (ppo, hybrid) else {}
+
+
 def devices(folder):
     return {tensor.device.type for tensor in checkpoint(folder)["agent"].values()}
 
@@ -42,8 +47,8 @@ def assert_close_runs(on_gpu, on_cpu):
 def test_a_short_run_follows_the_cpus(script, actions, edited, monkeypatch):
     if edited:
         monkeypatch.setattr(script, "mlp", edited_mlp)
-    train(script, **toy(script, actions=actions), run_dir="cpu")
-    train(script, **toy(script, actions=actions), run_dir="gpu", cuda=True)
+    train(script, **toy(script, actions=actions), **repeatable(script), run_dir="cpu")
+    train(script, **toy(script, actions=actions), **repeatable(script), run_dir="gpu", cuda=True)
     assert_close_runs("gpu", "cpu")
 
 
@@ -57,7 +62,7 @@ def test_the_same_seed_gives_the_same_run_in_sync_and_async_mode(script, actions
 
 @pytest.mark.parametrize("began_on_gpu", [False, True])
 def test_a_run_resumes_on_either_device(script, began_on_gpu):
-    steps = train(script, run_dir="cpu", cuda=began_on_gpu)["global_step"]
+    steps = train(script, **repeatable(script), run_dir="cpu", cuda=began_on_gpu)["global_step"]
     shutil.copytree("cpu", "gpu")
     script.train(script.Args(resume="cpu", total_timesteps=2 * steps))
     script.train(script.Args(resume="gpu", total_timesteps=2 * steps, cuda=True))
@@ -75,6 +80,7 @@ def test_one_iteration_a_resume_and_a_fine_tune_follow_the_cpus(script, actions)
             "total_timesteps": 1,
             "cuda": cuda,
         }
+        settings |= repeatable(script) if torch.version.cuda else {}  # the simulated device has the CPU's numbers
         steps = train(script, **settings, run_dir=folder)["global_step"]
         script.train(script.Args(resume=folder, total_timesteps=steps + 1, cuda=cuda))
         train(script, **settings, init_from=folder, run_dir=f"{folder}-tuned")

@@ -50,6 +50,7 @@ TESTED_IN_MATHS = {
     "hold_noise",
     "bound_coef",
     "explore_coef",
+    "weigh_steps",
     "paper",
 }  # these act only in special cases
 OTHER_VALUES |= {"loss_mean": "episode", "clip_coef_high": 1e-4, "kl_coef": 1.0}

@@ -9,7 +9,6 @@ from helpers import (
     contents,
     edited,
     flags,
-    grpo,
     ppo,
     rows,
     tiny,
@@ -28,7 +27,7 @@ def test_resume_extends_a_moved_run_and_drops_rows_past_the_checkpoint(script, c
     steps, now = [row["global_step"] for row in rows("moved")], checkpoint("moved")
     assert untimed_rows("moved")[: len(before)] == before
     assert steps == sorted(set(steps))
-    counted = now["agent"]["observation_moments.count" if script is grpo else "return_moments.count"]
+    counted = now["agent"]["observation_moments.count"]
     assert 200 <= steps[-1] == counted
     assert now["optimizer"]["state"][0]["step"] > 1.5 * saved["optimizer"]["state"][0]["step"]
     assert json.loads(contents("moved")["config.json"])["total_timesteps"] == 200

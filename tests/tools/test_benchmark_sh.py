@@ -54,7 +54,7 @@ def test_recorded_results_have_the_settings_that_their_rows_give_today(path):
     for line in benchmark("--set", path.stem, "--seeds", "1", "--dry-run").stdout.splitlines():
         _, _, file, *words = shlex.split(line)
         args = parse(file, words)
-        settings = json.loads(json.dumps(asdict(args))) | {"script": Path(file).stem}
+        settings = json.loads(json.dumps(asdict(args), default=str)) | {"script": Path(file).stem}
         today[args.env_id, args.exp_name] = records.comparable(settings) | unused
     groups = records.group(records.read_source(path))
     recorded = {row: runs[0]["settings"] | unused for row, runs in groups.items()}

@@ -174,7 +174,7 @@ def test_sources_without_runs(source):
 
 def test_our_runs_and_a_peers_go_in_one_report():
     train(grpo, run_dir="runs/ours")
-    peers.main(peers.Args("trpo", "InvertedPendulum-v5", 0.3, Path("runs/theirs")))
+    peers.main(peers.Args("trpo", "InvertedPendulum-v5", Path("runs/theirs"), seconds=0.3))
     report.main(report.Args([Path("runs")]))
     assert [line.split(" | ")[1] for line in Path("report.md").read_text().splitlines()[2:]] == [
         "sb3-trpo",
