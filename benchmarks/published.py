@@ -1,4 +1,4 @@
-"""Set the recorded results beside published ones: the README's picture, and tables for docs/results.md.
+"""Set the recorded results beside published ones: a picture, and tables for docs/results.md.
 
 python benchmarks/published.py --out docs/published.png
 """

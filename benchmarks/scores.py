@@ -48,9 +48,9 @@ def draw(scores: Scores) -> Figure:
     panel, means = figure.add_subplot(), np.full((len(tasks), len(scores)), np.nan)
     for column, found in enumerate(scores.values()):
         for task, runs in found.items():
-            row, values = tasks.index(task), list(runs.values())
-            means[row, column] = mean = np.clip(values, 0, 1).mean()
-            text = f"{mean:.2f}" + (f"  ({max(min(values), 0):.2f})" if len(values) > 1 else "")
+            row, values = tasks.index(task), np.clip(list(runs.values()), 0, 1)
+            means[row, column] = mean = values.mean()
+            text = f"{mean:.2f}" + (f"  ({values.min():.2f})" if len(values) > 1 else "")
             panel.text(column, row, text, ha="center", va="center", size=14, color="white" if mean < 0.55 else "black")
     panel.imshow(means, cmap="viridis", vmin=0, vmax=1, aspect="auto")
     panel.axhline(sum(HALF_OF[task] == "tuning" for task in tasks) - 0.5, color="white", linewidth=5)

@@ -196,7 +196,9 @@ def test_a_batch_that_misses_the_rare_prize_is_not_magnified():
     agent = hybrid.make_agent(args)
     agent.return_moments.update(np.tile([-100.0, 100.0], 10**5))  # as if earlier batches had seen prizes
     agent.advantage_moments.update(np.tile([-1.0, 1.0], 10**5))
-    assert batch_of(hybrid, agent, first_rollout(hybrid, agent, args), args).advantages.abs().max() < 0.011
+    advantages = batch_of(hybrid, agent, first_rollout(hybrid, agent, args), args).advantages
+    assert advantages[:, 1:].abs().max().item() == pytest.approx(1 / 100, rel=0.02)  # the small reward in that unit
+    assert advantages[:, 0].std() < 1 / 100  # the taken action's are centred too
 
 
 @pytest.mark.slow
