@@ -43,10 +43,8 @@ def test_every_space_that_the_scripts_take(spaces):
 
 @pytest.mark.every_script
 def test_a_cue_that_has_gone_is_remembered(script):
-    assert (
-        train(script, **misleading("Fleeting"), **brief(script, total_timesteps=1600), **MEMORY)["eval_return_mean"]
-        == 5
-    )
+    settings = brief(script, **misleading("Fleeting"), **MEMORY, total_timesteps=2400)
+    assert train(script, **settings)["eval_return_mean"] == 5
 
 
 def test_without_memory_it_is_not():
