@@ -94,7 +94,7 @@ class Args:
     """0 trusts the critic (less noise), 1 trusts the rewards that followed (less bias)"""
     num_envs: int = 16
     """envs played side by side"""
-    num_steps: int = 64
+    num_steps: int = 128
     """steps per env in each iteration"""
     hidden_dim: int = 128
     """width of each of the two hidden layers"""
@@ -194,7 +194,7 @@ def train(args: Args, callback: Callable[[dict[str, float]], bool | None] | None
 
         with closing(make_envs(args)) as envs, Run(args, callback, **saved) as run:
             rollouts = collect_rollouts(envs, agent, args, run.global_step)
-            curvatures: deque[float] = deque(maxlen=80)  # of the last few steps, for `at_least_usual`
+            curvatures: deque[float] = deque(maxlen=40)  # of the last few steps, for `at_least_usual`
             while not run.is_over():
                 if args.anneal_lr:
                     optimizer.param_groups[0]["lr"] = run.pace() * args.learning_rate  # the pace falls from 1 to 0
@@ -304,7 +304,7 @@ def critic_unit(agent: "Agent", returns: np.ndarray, rewards: np.ndarray, args: 
 
 
 class Batch(NamedTuple):
-    """The real steps of a rollout, ready for the update."""
+    """The real steps of a rollout, ready for the update, in `critic_unit`s."""
 
     observations: Tensor  # (B, obs_dim), normalised
     actions: Tensor  # (B, act_dim)
@@ -328,7 +328,7 @@ def make_batch(agent: "Agent", rollout: Rollout, args: Args) -> Batch:
     values, advantages = values[:-1][real], advantages[real]
     returns = values + advantages
     unit = critic_unit(agent, returns, rollout.rewards, args)
-    values, returns = values / unit, returns / unit  # advantages stay in the env's unit, so that batches compare
+    values, advantages, returns = values / unit, advantages / unit, returns / unit
     if args.norm_adv:
         advantages -= advantages.mean()
     log_probs = agent.actor(observations).log_prob(actions)

@@ -61,10 +61,7 @@ def test_a_batch_is_the_same_whatever_the_rewards_unit_and_zero(script, factor, 
     rollout = first_rollout(script, agent, args)
     expected = batch_of(script, copy.deepcopy(agent), rollout, args)
     rollout.rewards = (factor * rollout.rewards + shift) * rollout.real
-    batch = batch_of(script, agent, rollout, args)
-    if script is trpo:  # whose trust region sets the scale
-        batch = batch._replace(advantages=batch.advantages / factor)
-    assert_close(batch, expected, atol=1e-4, rtol=1e-4)
+    assert_close(batch_of(script, agent, rollout, args), expected, atol=1e-4, rtol=1e-4)
 
 
 @with_critic

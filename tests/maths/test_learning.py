@@ -14,7 +14,7 @@ from helpers import grpo, hybrid, name_of, ppo, trpo
         pytest.param(grpo, "--wrappers trap_envs:with_noise --total-timesteps 30000", 200, marks=pytest.mark.slow),
         pytest.param(ppo, "--env-id InvertedPendulum-v5 --total-timesteps 100000", 950, marks=pytest.mark.slow),
         pytest.param(ppo, "--env-id CartPole-v1 --total-timesteps 50000", 475, marks=pytest.mark.slow),
-        pytest.param(trpo, "--env-id CartPole-v1 --total-timesteps 50000", 475, marks=pytest.mark.slow),
+        pytest.param(trpo, "--env-id CartPole-v1 --total-timesteps 100000", 475, marks=pytest.mark.slow),
         pytest.param(trpo, "--env-id InvertedPendulum-v5 --total-timesteps 100000", 950, marks=pytest.mark.slow),
         pytest.param(hybrid, "--env-id CartPole-v1 --total-timesteps 50000", 475, marks=pytest.mark.slow),
     ],

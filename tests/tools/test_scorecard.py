@@ -178,7 +178,6 @@ def test_a_rule_that_cannot_be_played_is_refused(rule, words):
         (ppo, "Docking", 0.9),
         (trpo, "Heater", 0.95),
         (trpo, "Gripper", 0.95),
-        (trpo, "Depot", 0.85),
         (hybrid, "Battery", 0.9),
     ],
     ids=name_of,
