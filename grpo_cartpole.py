@@ -1,28 +1,22 @@
 """GRPO (Group Relative Policy Optimization), in one file.
 
     python grpo_cartpole.py --n-groups 3
-    python grpo_cartpole.py --advantage zscore --loss-mean episode --kl-coef 0.04 --num-envs 16 --noise-steps 1
+    python grpo_cartpole.py --paper
 
 There is no critic: episodes are judged against each other. Each iteration:
-  1. Play `num_envs` whole episodes side by side.
+  1. Play `num_envs` whole episodes side by side. Those of a *group* share a start, as completions share a prompt.
   2. Give every step an advantage, by comparing its episode with the others.
   3. For a few epochs, make the better actions likelier, within a clip range.
 
-`--advantage` picks the comparison, and a run says which one it uses:
-  zscore    The paper's. A *group* of N / M episodes shares a start state, as completions share a prompt, and an
-            episode's advantage is its return's z-score within its group.
-  stepwise  The same groups, compared at every step by the rewards that are still to come.
-  rank      THE DEFAULT, and not the paper's, but it learns control tasks far sooner. A step's group is the steps of
-            other episodes that were in the nearest states. Episodes in the better of M *tiers* count for more.
-
-Paper: Shao et al. 2024 (DeepSeekMath), arXiv 2402.03300. The second command follows it. By default, the loss is instead
-a mean over all steps with no KL term, and observations are normalised.
+Paper: Shao et al. 2024 (DeepSeekMath), arXiv 2402.03300. A step is its token, and an episode its output. --paper gives
+its equation 3 with `--advantage zscore`, and turns off the lines marked "addition", which call the Additions section.
+THE DEFAULT, `--advantage rank`, IS NOT THE PAPER'S, but it learns control tasks far sooner. It compares a step with
+other episodes' steps in the nearest states, and episodes in the better of M *tiers* count for more.
 
 Symbols: episode i has the rewards r_t, the return R_i, the returns-to-go G_t, the advantages A_t, the tier m_i, and the
 weight w_i in the loss. A step is *real* unless its episode has already ended. A *spread* is a standard deviation.
 Shapes: T steps of the longest episode, N episodes, M groups or tiers, B real steps, obs_dim and act_dim flat sizes.
 
-Read from `train` to the end of Update, which is the whole algorithm.
 Until Networks, know that `agent.normalize` standardises observations, and that `agent.actor` maps the result to a
 policy: sample(), log_prob(actions), entropy(). To change the file, copy it, and name your runs with --exp-name. Each
 leaves a folder with its agent, metrics.jsonl and curve.png. Training samples actions; the score takes the likeliest.
@@ -30,6 +24,7 @@ leaves a folder with its agent, metrics.jsonl and curve.png. Training samples ac
 
 import ast
 import copy
+import importlib.util
 import itertools
 import json
 import math
@@ -47,7 +42,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, fields, replace
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -66,24 +60,20 @@ from tqdm import tqdm
 SCRIPT = "grpo_cartpole"
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, init=False)
 class Args:
     """Train a GRPO agent."""
 
+    paper: bool = False
+    """take the paper's advantage and loss, and none of the additions, for every flag that is not given"""
     advantage: Literal["zscore", "stepwise", "rank"] = "rank"
     """zscore: compare a group's returns; stepwise: compare them at every step; rank: compare steps in like states"""
     n_groups: int = 3
     """M: the groups that each iteration's episodes are split into, or under rank the tiers"""
     num_envs: int = 8
     """N: episodes played side by side in each iteration"""
-    gamma: float = 0.993
+    gamma: float = 0.995
     """stepwise and rank: discount per step in the return-to-go; nearer 1 looks further ahead"""
-    max_zscore: float = 2.0
-    """stepwise only: advantages are clipped at this many standard deviations"""
-    baseline: bool = True
-    """rank only: subtract what the others went on to earn; without it, every action with a positive G_t is favoured"""
-    gae_lambda: float = 0.95
-    """rank only: 0 judges a step by the group of the next one (less noise), 1 by the rewards that followed"""
     norm_adv: bool = True
     """divide advantages by their standard deviation; Dr. GRPO does not"""
     loss_mean: Literal["step", "episode"] = "step"
@@ -96,24 +86,45 @@ class Args:
     """weight of the KL from the run's first policy, which is the agent of --init-from or else a random one"""
     ent_coef: float = 0.0
     """weight of the entropy bonus; higher keeps the policy exploring"""
-    update_epochs: int = 4
+    update_epochs: int = 2
     """passes over each batch; more learns more per step and takes longer"""
     num_minibatches: int | None = None
-    """gradient steps per pass; by default one for every 128 steps in the batch, from 4 to 16"""
-    learning_rate: float = 1.5e-3
-    """Adam's step size"""
+    """gradient steps per pass; by default one for every 256 steps in the batch, from 4 to 16"""
+    learning_rate: float = 3e-3
+    """the optimiser's step size; --steer-kl moves it between 1/16 and 3 times this"""
     anneal_lr: bool = True
-    """lower the learning rate linearly to 0 over the run"""
-    noise_steps: int = 8
-    """until some episode stands out, a quarter of the envs keep their noise for this many steps; 1 for none"""
+    """lower the learning rate, and the KL that --steer-kl aims at, linearly to 0 over the run"""
     hidden_dim: int = 64
     """width of each of the two hidden layers"""
-    init_gain: float = math.sqrt(2)
+    init_gain: float = 0.5
     """scale of the hidden layers' initial weights; lower helps where most inputs are noise, as on Ant"""
-    init_log_std: float | None = -0.7
+    init_log_std: float | None = -0.4
     """log of the initial noise in Box actions, whose bounds count as -1 and 1; None gives less to more joints"""
     norm_obs: bool = True
     """standardise observations by their running mean and spread"""
+
+    baseline: bool = True
+    """rank only: subtract what the others went on to earn; without it, every action with a positive G_t is favoured"""
+    gae_lambda: float = 0.97
+    """rank only: 0 judges a step by the baseline of the next one (less noise), 1 by the rewards that followed"""
+    group_size: int = 2
+    """rank only: episodes that share each start, and with it the env's luck; more leaves fewer different starts"""
+    max_zscore: float = 2.0
+    """stepwise only: advantages are clipped at this many standard deviations"""
+    refocus: bool = True
+    """let the statistics of observations forget, in a way that changes no action"""
+    steer_kl: float = 0.03
+    """steer the learning rate so that an update has this KL; 0 for never"""
+    noise_steps: int = 8
+    """at first, a quarter of the envs keep their noise for this many steps, to find rare rewards; 1 for none"""
+    hold_noise: bool = True
+    """let the noise in Box actions fall no lower than its initial size times the pace, which falls to 0"""
+    bound_coef: float = 0.1
+    """weight of the penalty on Box actions whose mean is out of bounds; 0 for none"""
+    explore_coef: float = 0.1
+    """weight of an entropy bonus for discrete actions, which falls to 0 over the run; 0 for none"""
+    soap_dim: int = 256
+    """SOAP turns the sides of weight matrices that are at most this long; 0 is plain Adam"""
 
     env_id: str = "CartPole-v1"
     """a Gymnasium id, or module:Id for an env that a module in the working directory registers"""
@@ -167,19 +178,30 @@ class Args:
     wandb_entity: str | None = None
     """the wandb team for --track; by default your own"""
 
+    def __init__(self, **given: Any) -> None:
+        vars(self).update(completed(given))  # from the defaults, --paper and any saved run
+
+
+# What --paper gives: its advantage, its mean over each episode and its KL weight, plain Adam, and no additions.
+PAPER: dict[str, Any] = {"advantage": "zscore", "loss_mean": "episode", "kl_coef": 0.04, "num_envs": 16}
+PAPER |= {"learning_rate": 1.5e-3, "update_epochs": 4, "init_gain": math.sqrt(2), "init_log_std": -0.7, "soap_dim": 0}
+PAPER |= {"refocus": False, "steer_kl": 0.0, "noise_steps": 1, "hold_noise": False, "bound_coef": 0.0}
+PAPER |= {"explore_coef": 0.0}
+
 
 # ====================================================== Training ======================================================
 
 
 def train(args: Args, callback: Callable[[dict[str, float]], bool | None] | None = None) -> "Summary":
     """Train, resume or only evaluate an agent. `callback` gets each metrics row, and ends the run with False."""
-    args = settled(args)  # checked, and completed from any saved run
+    args = settled(args)  # checked
     with seeded(args.seed):
         if args.evaluate:
             return evaluate_saved(args)
         agent = make_agent(args)
         say(f"Advantage: {args.advantage}{'' if args.advantage == 'zscore' else ' (the paper has zscore)'}")
-        optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
+        groups = [{"params": agent.parameters()}]
+        optimizer = Soap(groups, args.learning_rate, args.soap_dim)  # addition, in place of Adam
         reference = copy.deepcopy(agent).eval()  # the policy that the run starts with, for --kl-coef
         saved = {"agent": agent, "optimizer": optimizer, "reference": reference}  # what a checkpoint holds
 
@@ -187,13 +209,16 @@ def train(args: Args, callback: Callable[[dict[str, float]], bool | None] | None
             while not run.is_over():
                 if args.anneal_lr:
                     optimizer.param_groups[0]["lr"] = run.pace() * args.learning_rate  # the pace falls from 1 to 0
+                hold_noise(agent.actor, run.pace(), args)  # addition
 
                 rollout = collect_rollout(envs, agent, args, run.global_step)
                 batch = make_batch(agent, reference, rollout, args)
-                metrics = update(agent, optimizer, batch, args)
+                with steering(optimizer, agent.actor, batch, run.pace(), args):  # addition
+                    metrics = update(agent, optimizer, batch, run.pace(), args)
 
                 # The normaliser moves last, so that the update saw the same inputs as the policy that acted.
-                agent.observation_moments.update(rollout.observations[rollout.real])
+                with refocusing(agent, args):  # addition
+                    agent.observation_moments.update(rollout.observations[rollout.real])
                 metrics["charts/tied_groups"] = tied_share(rollout.rewards, args)
                 metrics["charts/reward_per_step"] = rollout.rewards[rollout.real].mean()
                 run.record(int(rollout.real.sum()), rollout.episodes, metrics)
@@ -217,8 +242,8 @@ class Rollout:
 
 
 def start_groups(args: Args) -> np.ndarray:
-    """(N,), such as 0 0 0 1 1 2 2: the episodes of a group begin in the same state. Under rank, each has its own."""
-    count = args.num_envs if args.advantage == "rank" else args.n_groups
+    """(N,), such as 0 0 0 1 1 2 2: the episodes of a group begin in the same state."""
+    count = math.ceil(args.num_envs / args.group_size) if args.advantage == "rank" else args.n_groups
     return np.arange(args.num_envs) * count // args.num_envs
 
 
@@ -227,18 +252,19 @@ def collect_rollout(envs: Any, agent: "Agent", args: Args, global_step: int) -> 
     seeds, groups = make_seeds("training", args.num_envs, args.seed, global_step), start_groups(args)
     observation, _ = envs.reset(seed=[seeds[group] for group in groups])
     first_in_group = np.searchsorted(groups, groups)
-    if not np.array_equal(observation, observation[first_in_group], equal_nan=True):
+    if args.advantage != "rank" and not np.array_equal(observation, observation[first_in_group], equal_nan=True):
         raise RunError("a group's episodes must share a start, but this env ignores its seed: use self.np_random")
     agent.observation_moments.centre_on_first(observation)  # a new run has no statistics yet
 
     steps: list[tuple] = []
-    playing, most_steps = np.ones(args.num_envs, bool), longest_rollout(agent, args)
-    noise_steps = args.noise_steps if agent.advantage_moments.count == 0 else 1  # while every episode has tied
+    playing, most_steps, first_step = np.ones(args.num_envs, bool), longest_rollout(agent, args), global_step
     while playing.any():
         if len(steps) == most_steps:
             raise RunError(f"an episode has not ended in the {most_steps:,} steps that fit --max-memory-gb. {ENDLESS}")
         with torch.inference_mode():
-            action = explore(agent.actor(agent.normalize(observation)), len(steps), seeds[0] + 1, noise_steps)
+            policy = agent.actor(agent.normalize(observation))
+            action = policy.sample()
+            repeat_noise(action, policy, len(steps), first_step, args)  # addition
         next_observation, reward, terminated, truncated, info = envs.step(agent.to_env(action))
         global_step += int(playing.sum())  # only to say where a NaN arose
         check_finite(global_step, observation=next_observation, reward=reward)
@@ -252,19 +278,6 @@ def collect_rollout(envs: Any, agent: "Agent", args: Args, global_step: int) -> 
     for n, length in enumerate(real.sum(0)):
         episodes.append(describe_episode(rewards[:, n].sum(), length, infos[length - 1], args, n))
     return Rollout(np.array(observations, float), torch.stack(actions), rewards, real, list(infos), episodes)
-
-
-def explore(policy: Any, t: int, seed: int, noise_steps: int) -> Tensor:
-    """Sample actions, with every fourth env repeating its random numbers for `noise_steps` steps.
-
-    Fresh draws at every step, such as left, right, left, cancel out, and seldom lead as far as a distant reward. The
-    update treats this lasting noise as if it were fresh. That biases the gradient, which is why it soon stops.
-    """
-    actions = policy.sample()
-    if noise_steps > 1:
-        with seeded(seed + t // noise_steps):
-            actions[3::4] = policy.sample()[3::4]
-    return actions
 
 
 # ===================================================== Advantages =====================================================
@@ -288,20 +301,6 @@ def returns_to_go(rewards: np.ndarray, gamma: float) -> np.ndarray:
     return to_go
 
 
-def stepwise_advantages(
-    rewards: np.ndarray, real: np.ndarray, groups: np.ndarray, gamma: float, limit: float, divide: bool = True
-) -> np.ndarray:
-    """--advantage stepwise: A_t = the z-score of G_t among the group's running episodes, within ±limit. (T, N)."""
-    to_go, advantages = rounded(returns_to_go(rewards, gamma), rewards), np.zeros_like(rewards)
-    for t, group in itertools.product(range(len(rewards)), np.unique(groups)):
-        running = real[t] & (groups == group)
-        peers = to_go[t, running]
-        if len(set(peers)) > 1:  # a tie keeps 0
-            scores = np.clip((peers - peers.mean()) / peers.std(), -limit, limit)
-            advantages[t, running] = scores if divide else scores * peers.std()
-    return advantages
-
-
 def tiers(returns: np.ndarray, count: int) -> np.ndarray:
     """m_i, each episode's tier, from 1 for the worst returns to M for the best. Ties all take their middle rank."""
     ordered = np.sort(returns)
@@ -309,57 +308,10 @@ def tiers(returns: np.ndarray, count: int) -> np.ndarray:
     return rank * count // len(returns) + 1
 
 
-def baselines(states: np.ndarray, to_go: np.ndarray, real: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """What the *other* episodes went on to earn, in two parts, each (T, N). A step's own would give its action away.
-
-    by_time is their mean G_t. by_state is how far above that their 16 steps in the nearest states lay, on average.
-    """
-    others = real.sum(1, keepdims=True) - real  # how many are still running
-    by_time = (to_go.sum(1, keepdims=True) - to_go) / np.maximum(others, 1)
-    by_state = np.zeros_like(to_go)
-
-    times, episodes = real.nonzero()  # (B,)
-    numbers = np.column_stack([states[real], times])
-    moments = RunningMoments(numbers.shape[1])
-    moments.update(numbers)
-    points = moments.standardize(torch.tensor(numbers)).float()
-    points[:, -1] *= 0.3  # the step's number counts for less than a part of the state
-    pool = torch.randperm(len(points))[:1024].numpy()  # so that the search's cost grows only as the batch does
-    for n in range(real.shape[1]):
-        peers = pool[episodes[pool] != n]
-        surplus = to_go[times[peers], episodes[peers]] - by_time[times[peers], n]
-        nearest = torch.cdist(points[episodes == n], points[peers]).topk(min(16, len(peers)), largest=False)
-        weights = nn.functional.normalize(1 / (nearest.values.square() + 0.01), p=1).numpy()
-        by_state[real[:, n], n] = (weights * surplus[nearest.indices.numpy()]).sum(1)
-    return by_time, by_state
-
-
-def gains(states: np.ndarray, rewards: np.ndarray, real: np.ndarray, gamma: float, gae_lambda: float) -> np.ndarray:
-    """How much better each step did than its group: GAE, with the group's mean b_t in a critic's place. (T, N).
-
-    The nearest states count as far as they predict G_t. If they say nothing, as under noise, this is G_t - by_time.
-    """
-    to_go = returns_to_go(rewards, gamma)
-    by_time, by_state = baselines(states, to_go, real)
-    slope = (by_state * (to_go - by_time)).sum() / (np.square(by_state).sum() + 1e-300)
-    trust = np.clip(slope, 0, 1)
-    means = (by_time + trust * by_state) * real
-    deltas = rewards - means  # delta_t = r_t + gamma * b_(t+1) - b_t
-    deltas[:-1] += gamma * means[1:]
-    return returns_to_go(deltas, gamma * (1 - trust * (1 - gae_lambda)))
-
-
 def rounded(sums: np.ndarray, rewards: np.ndarray) -> np.ndarray:
     """Sums of rewards to ten digits, so that those which differ only by the order of their terms tie."""
     unit = 1e-10 * (np.abs(rewards).sum(0).max() or 1)
     return np.round(sums / unit) * unit
-
-
-def tied_share(rewards: np.ndarray, args: Args) -> float:
-    """The share of groups whose returns are all the same, so that no episode stands out. Under rank, 0 or 1."""
-    returns = rounded(rewards.sum(0), rewards)
-    groups = np.zeros(len(returns)) if args.advantage == "rank" else start_groups(args)
-    return float(np.mean([np.ptp(returns[groups == group]) == 0 for group in np.unique(groups)]))
 
 
 def step_weights(real: np.ndarray, loss_mean: str) -> np.ndarray:
@@ -387,17 +339,15 @@ def make_batch(agent: "Agent", reference: "Agent", rollout: Rollout, args: Args)
         advantages = zscore_advantages(rewards, real, groups, args.norm_adv)
     elif args.advantage == "stepwise":
         advantages = stepwise_advantages(rewards, real, groups, args.gamma, args.max_zscore, args.norm_adv)
-    elif args.advantage == "rank":  # A_t = m_i / M * the step's gain over its group
-        advantages = returns_to_go(rewards, args.gamma)
-        if args.baseline:
-            advantages = gains(rollout.observations, rewards, real, args.gamma, args.gae_lambda)
+    elif args.advantage == "rank":  # A_t = m_i / M * G_t
         returns = rounded(rewards.sum(0), rewards)
-        advantages *= tiers(returns, args.n_groups) / args.n_groups
-        advantages *= np.ptp(returns) > 0  # if all returns tie, no episode is better than another
-    if advantages.any():
-        agent.advantage_moments.update(advantages[real])
-        if args.norm_adv and args.advantage == "rank":  # a batch's own spread would shrink a rare, large reward
-            advantages /= float(agent.advantage_moments.std) if args.baseline else advantages[real].std()
+        advantages = tiers(returns, args.n_groups) / args.n_groups * returns_to_go(rewards, args.gamma)
+        advantages *= returns.min() < returns.max()  # if all tie, no episode is better than another
+        advantages = against_neighbours(advantages, rollout, args)  # addition
+        if args.norm_adv and advantages.any():
+            spread = advantages[real].std()
+            spread = running_spread(spread, advantages[real], agent.advantage_moments, args)  # addition
+            advantages /= spread or 1
 
     # Indexing by `real` drops the steps after each episode's end, and turns (T, N) into (B,).
     observations, actions, advantages = rollout.observations[real], rollout.actions[real], advantages[real]
@@ -440,10 +390,10 @@ def ratio_metrics(log_ratio: Tensor, clip_coef: float, high: float) -> dict[str,
     }
 
 
-def update(agent: "Agent", optimizer: torch.optim.Optimizer, batch: Batch, args: Args) -> dict[str, float]:
+def update(agent: "Agent", optimizer: torch.optim.Optimizer, batch: Batch, pace: float, args: Args) -> dict[str, float]:
     """Train the actor on one batch. Of the metrics, the losses are the last minibatch's."""
     high, metrics = args.clip_coef_high or args.clip_coef, {}
-    count = args.num_minibatches or min(max(len(batch.actions) // 128, 4), 16)
+    count = args.num_minibatches or min(max(len(batch.actions) // 256, 4), 16)
     for _ in range(args.update_epochs):
         log_ratios = []
         for part in minibatches(batch, count):
@@ -453,6 +403,7 @@ def update(agent: "Agent", optimizer: torch.optim.Optimizer, batch: Batch, args:
             policy_loss = clipped_policy_loss(log_ratio.exp(), part.advantages, args.clip_coef, high)
             entropy = policy.entropy()  # the mean over the minibatch
             loss = policy_loss - args.ent_coef * entropy
+            loss += exploration_loss(agent.actor, policy, pace, args)  # addition
             if args.kl_coef:
                 kl = reference_kl(log_probs, part.reference_log_probs, part.weights)
                 loss = loss + args.kl_coef * kl
@@ -466,6 +417,231 @@ def update(agent: "Agent", optimizer: torch.optim.Optimizer, batch: Batch, args:
     return metrics | {"losses/policy_loss": policy_loss.item(), "losses/entropy": entropy.item()}
 
 
+# ===================================================== Additions ======================================================
+
+
+def against_neighbours(plain: np.ndarray, rollout: Rollout, args: Args) -> np.ndarray:
+    """The default's advantages, in place of the `plain` ones: A_t = m_t / M * the step's gain over its baseline.
+
+    Here the tier m_t is by the rewards *before* step t. A tier by the whole return would depend on what the action led
+    to: it would count a lucky win in full and a crash for a third, and so teach the agent to gamble.
+    """
+    if not args.baseline:
+        return plain
+    rewards = rollout.rewards
+    so_far = rounded(rewards.cumsum(0) - rewards, rewards)
+    weights = np.array([tiers(earned, args.n_groups) for earned in so_far]) / args.n_groups
+    step_gains = gains(rollout.observations, rewards, rollout.real, args.gamma, args.gae_lambda)
+    return weights * rounded(step_gains, rewards)  # between episodes that are all alike, it would be only rounding
+
+
+def gains(states: np.ndarray, rewards: np.ndarray, real: np.ndarray, gamma: float, gae_lambda: float) -> np.ndarray:
+    """G_t less a baseline b_t from the other episodes, smoothed as GAE does with a critic in b_t's place. (T, N).
+
+    The nearest states are trusted as far as they predict G_t. With no trust, as under noise, this is G_t - by_time.
+    """
+    to_go = returns_to_go(rewards, gamma)
+    by_time, by_state = baselines(states, to_go, real)
+    slope = (by_state * (to_go - by_time)).sum() / (np.square(by_state).sum() + 1e-300)  # by least squares
+    trust = np.clip(slope, 0, 1)
+    baseline = (by_time + trust * by_state) * real
+    deltas = rewards - baseline  # delta_t = r_t + gamma * b_(t+1) - b_t
+    deltas[:-1] += gamma * baseline[1:]
+    trusted_lambda = 1 - trust * (1 - gae_lambda)  # at 1, the later baselines cancel out of the sum
+    return returns_to_go(deltas, gamma * trusted_lambda)
+
+
+def baselines(states: np.ndarray, to_go: np.ndarray, real: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """What the *other* episodes went on to earn, in two parts, each (T, N). A step's own would give its action away.
+
+    by_time is their mean G_t. by_state is how far above that their 16 steps in the nearest states lay, on average.
+    """
+    others = real.sum(1, keepdims=True) - real  # how many are still running
+    by_time = (to_go.sum(1, keepdims=True) - to_go) / np.maximum(others, 1)
+    by_state = np.zeros_like(to_go)
+
+    times, episodes = real.nonzero()  # (B,)
+    numbers = np.column_stack([states[real], times])
+    moments = RunningMoments(numbers.shape[1])
+    moments.update(numbers)
+    points = moments.standardize(torch.tensor(numbers)).float()
+    points[:, -1] *= 0.3  # the step's number counts for less than a part of the state
+    pool = torch.randperm(len(points))[:1024].numpy()  # so that the search's cost grows only as the batch does
+    for n in range(real.shape[1]):
+        peers = pool[episodes[pool] != n]
+        surplus = to_go[times[peers], episodes[peers]] - by_time[times[peers], n]
+        nearest = torch.cdist(points[episodes == n], points[peers]).topk(min(16, len(peers)), largest=False)
+        weights = nn.functional.normalize(1 / (nearest.values.square() + 0.01), p=1).numpy()
+        by_state[real[:, n], n] = (weights * surplus[nearest.indices.numpy()]).sum(1)
+    return by_time, by_state
+
+
+def running_spread(own: float, advantages: np.ndarray, moments: "RunningMoments", args: Args) -> float:
+    """Dividing by each batch's `own` spread would shrink just those batches that hold a rare, large reward."""
+    if not args.baseline:
+        return own
+    moments.update(advantages)
+    return float(moments.std)
+
+
+def stepwise_advantages(
+    rewards: np.ndarray, real: np.ndarray, groups: np.ndarray, gamma: float, limit: float, divide: bool = True
+) -> np.ndarray:
+    """--advantage stepwise: A_t = the z-score of G_t among the group's running episodes, within ±limit. (T, N)."""
+    to_go, advantages = rounded(returns_to_go(rewards, gamma), rewards), np.zeros_like(rewards)
+    for t, group in itertools.product(range(len(rewards)), np.unique(groups)):
+        running = real[t] & (groups == group)
+        peers = to_go[t, running]
+        if len(set(peers)) > 1:  # a tie keeps 0
+            scores = np.clip((peers - peers.mean()) / peers.std(), -limit, limit)
+            advantages[t, running] = scores if divide else scores * peers.std()
+    return advantages
+
+
+def tied_share(rewards: np.ndarray, args: Args) -> float:
+    """The share of groups whose returns are all the same, so that no episode stands out. Under rank, 0 or 1."""
+    returns = rounded(rewards.sum(0), rewards)
+    groups = np.zeros(len(returns)) if args.advantage == "rank" else start_groups(args)
+    return float(np.mean([np.ptp(returns[groups == group]) == 0 for group in np.unique(groups)]))
+
+
+@contextmanager
+def steering(optimizer: torch.optim.Optimizer, actor: nn.Module, batch: Batch, pace: float, args: Args) -> Iterator:
+    """Saves tuning the learning rate, which moves one task's policy a hundred times as far as another's.
+
+    The update in the block has its rate times a gain, which then rises or falls by a tenth towards the wanted KL.
+    """
+    if not args.steer_kl:
+        yield
+        return
+    (group,), share = optimizer.param_groups, pace if args.anneal_lr else 1
+    gain = group.get("gain", 1.0)
+    group["lr"] = gain * share * args.learning_rate
+    yield
+    with torch.no_grad():
+        log_ratio = actor(batch.observations).log_prob(batch.actions) - batch.log_probs
+    kl = (log_ratio.expm1() - log_ratio).mean()
+    gain *= 1.1 if kl < share * args.steer_kl else 1 / 1.1
+    group["gain"] = min(max(gain, 1 / 16), 3)  # in the optimiser, so that it is saved
+
+
+def hold_noise(actor: nn.Module, pace: float, args: Args) -> None:
+    """Keeps up the search for something better, which less noise would end, although less noise pays at once.
+
+    The noise in Box actions is kept at or above its initial size times the pace, as a geometric mean over their parts.
+    """
+    log_std = getattr(actor, "log_std", None)
+    if args.hold_noise and isinstance(log_std, Tensor):
+        initial = -0.5 * math.log(len(log_std)) if args.init_log_std is None else args.init_log_std
+        log_std.data += max(0, initial + math.log(pace) - log_std.mean().item())
+
+
+def repeat_noise(actions: Tensor, policy: Any, t: int, first_step: int, args: Args) -> None:
+    """Early in a run, draws every fourth env's action again, from random numbers that last for `noise_steps` steps.
+
+    Fresh draws at every step, such as left, right, left, cancel out, and seldom lead as far as a distant reward. The
+    update treats this lasting noise as if it were fresh. That biases the gradient, which is why it soon stops.
+    """
+    if args.noise_steps > 1 and first_step < min(25_000, args.total_timesteps / 4):
+        (seed,) = make_seeds("training", 1, args.seed, first_step, 1)
+        with torch.random.fork_rng(devices=[]):  # leaves the other envs' random numbers as they were
+            torch.default_generator.manual_seed(seed + t // args.noise_steps)
+            actions[3::4] = policy.sample()[3::4]
+
+
+def exploration_loss(actor: Any, policy: Any, pace: float, args: Args) -> Tensor | float:
+    """Keeps a policy from a mistake that no advantage would undo, because no sample would try anything else."""
+    if isinstance(policy, Gaussian):  # far past a bound, every sample is clipped to the same action
+        low, high = (actor.in_policy_units(bound) for bound in (actor.low, actor.high))
+        excess = policy.mean - policy.mean.clamp(low, high)
+        return args.bound_coef * excess.square().sum(-1).mean()
+    if isinstance(policy, Categorical):  # an option that was poor at first may become the best
+        return -args.explore_coef * pace * policy.entropy()
+    return 0.0
+
+
+@contextmanager
+def refocusing(agent: "Agent", args: Args) -> Iterator[None]:
+    """Lets the observations' statistics forget. The first layers make up for their move, so that no output changes.
+
+    Early play strays far. Scaled for ever by that, all the states that a good policy meets would look alike.
+    """
+    moments, layers = agent.observation_moments, linear_layers(agent.actor)[:1]
+    fits = all(layer.in_features == len(moments.mean) and layer.bias is not None for layer in layers)  # an edit may not
+    if not (args.refocus and args.norm_obs and fits and moments.count > 0):
+        yield
+        return
+    old = copy.deepcopy(moments)
+    moments.count.clamp_(max=5000)  # the past counts for this many steps at most
+    yield
+
+    size = len(moments.mean) - agent.mask_dim  # a mask is not standardised
+    low, high = (old.standardize(moments.mean + sign * moments.std)[:size].float() for sign in (-1, 1))
+    stretch = ((high - low) / 2).where(old.varies()[:size], 1)  # a constant keeps its untrained weights
+    for layer in layers:  # what now reads -1 and 1 used to read `low` and `high`
+        layer.bias.data += layer.weight.data[:, :size] @ (high + low) / 2
+        layer.weight.data[:, :size] *= stretch
+
+
+def linear_layers(network: nn.Module) -> list[nn.Linear]:
+    return [layer for layer in network.modules() if isinstance(layer, nn.Linear)]
+
+
+class Soap(torch.optim.Adam):
+    """Adam, with each weight matrix turned into the basis in which its gradient's rows and columns are uncorrelated.
+
+    It gets further on the same data. Adam scales each coordinate alone, so it crawls along a valley between the axes.
+    Here the axes follow the valleys (Vyas et al. 2024, arXiv 2409.11321). A side longer than `soap_dim` is not turned.
+    """
+
+    def __init__(self, groups: list[dict[str, Any]], learning_rate: float, soap_dim: int) -> None:
+        super().__init__(groups, learning_rate, betas=(0.9, 0.99 if soap_dim else 0.999), eps=1e-5, fused=True)
+        matrices = [weight for group in self.param_groups for weight in group["params"] if weight.ndim > 1]
+        self.sides = {weight: [i for i in (0, 1) if 1 < weight.flatten(1).shape[i] <= soap_dim] for weight in matrices}
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        """Turn the gradient, let Adam take its step in the weight's place, and turn that step back."""
+        decays = any(group["weight_decay"] for group in self.param_groups)
+        before = {}
+        for weight in self.sides:
+            if self.sides[weight] and weight.grad is not None:
+                bases = self.state[weight].get("bases", {})
+                origin = turned(weight, bases).clone() if decays else 0.0  # Adam reads a weight only to decay it
+                before[weight] = weight.clone(), weight.grad, origin
+                weight.grad = turned(weight.grad, bases)
+                weight[:] = origin
+        super().step()
+        for weight, (start, gradient, origin) in before.items():
+            back = {side: basis.T for side, basis in self.state[weight].get("bases", {}).items()}
+            weight.copy_(start + turned(weight - origin, back))
+            self.follow(self.state[weight], gradient, self.sides[weight])
+
+    def follow(self, state: dict[str, Any], gradient: Tensor, sides: list[int]) -> None:
+        """Track each side's covariance. Its eigenvectors become the basis at steps 1, 2, 4, ... 32, 64, 96, ..."""
+        covariances, bases = state.setdefault("covariances", {}), state.setdefault("bases", {})
+        step = int(state["step"])
+        for side in sides:
+            rows = gradient.flatten(1).movedim(side, 0)
+            covariances[side] = covariance = rows @ rows.T + 0.99 * covariances.get(side, 0)
+            if step % 32 == 0 or 32 % step == 0:
+                identity = torch.eye(len(rows), device=rows.device)
+                scaled = covariance / (covariance.trace() + 1e-30) + 1e-7 * identity
+                basis = torch.linalg.eigh(scaled.double()).eigenvectors.float()  # in float32 it may not converge
+                change = bases.get(side, identity).T @ basis
+                bases[side] = basis
+                state["exp_avg"] = turned(state["exp_avg"], {side: change})  # Adam's averages move to the new basis
+                state["exp_avg_sq"] = turned(state["exp_avg_sq"], {side: change.square()})
+
+
+def turned(weight: Tensor, bases: dict[int, Tensor]) -> Tensor:
+    """bases[0]^T @ weight @ bases[1], or as much of that as there are bases for. A convolution has a row per filter."""
+    matrix = weight.flatten(1)
+    for side, basis in bases.items():
+        matrix = basis.T @ matrix if side == 0 else matrix @ basis
+    return matrix.view_as(weight)
+
+
 # ====================================================== Networks ======================================================
 
 
@@ -474,7 +650,8 @@ class Agent(nn.Module):
 
     def __init__(self, env: gym.Env, args: Args) -> None:
         super().__init__()
-        self.observation_space, self.action_space, self.layout = env.observation_space, env.action_space, layout(env)
+        self.observation_space, self.action_space = env.observation_space, env.action_space
+        self.spaces = describe_spaces(env)
         self.norm_obs, self.strict = args.norm_obs, args.check_env
         self.mask_dim = mask_size(env.action_space, args)
         obs_dim = gym.spaces.flatdim(env.observation_space) + self.mask_dim  # a mask travels at an observation's end
@@ -483,7 +660,7 @@ class Agent(nn.Module):
             self.actor = GaussianActor(obs_dim, env.action_space, args.hidden_dim, args.init_log_std, args.init_gain)
         else:
             self.actor = CategoricalActor(obs_dim, env.action_space, args.hidden_dim, args.init_gain, args.action_mask)
-        self.observation_moments, self.advantage_moments = RunningMoments(obs_dim), RunningMoments()
+        self.observation_moments, self.advantage_moments = RunningMoments(obs_dim), RunningMoments(memory=20_000)
 
     @property
     def device(self) -> torch.device:
@@ -572,8 +749,8 @@ class GaussianActor(nn.Module):
         bounded = (low > -1e18) & (high < 1e18)
         nearest = np.clip(0, low, high)
         low, high = np.where(bounded, low, nearest - 1), np.where(bounded, high, nearest + 1)
-        self.centre = nn.Buffer(torch.tensor((high + low) / 2), persistent=False)  # these are the env's, so not saved
-        self.radius = nn.Buffer(torch.tensor((high - low) / 2), persistent=False)
+        self.centre = nn.Buffer(torch.tensor((high + low) / 2))  # saved, since imitation sets a scale of its own
+        self.radius = nn.Buffer(torch.tensor((high - low) / 2))
         self.low = nn.Buffer(torch.tensor(space.low), persistent=False)
         self.high = nn.Buffer(torch.tensor(space.high), persistent=False)
 
@@ -584,6 +761,9 @@ class GaussianActor(nn.Module):
         """Stretch [-1, 1] over the env's bounds, and clip. The update needs the action as sampled, not this one."""
         scaled = self.centre + self.radius * actions.reshape(actions.shape[:-1] + self.space.shape)
         return scaled.to(self.low.dtype).clamp(self.low, self.high)
+
+    def in_policy_units(self, action: Tensor) -> Tensor:
+        return ((action - self.centre) / self.radius.clamp(min=1e-300)).flatten().float()
 
 
 class Categorical(NamedTuple):
@@ -642,15 +822,16 @@ class CategoricalActor(nn.Module):
 class RunningMoments(nn.Module):
     """Mean and standard deviation of everything seen so far, held in buffers so that they are saved with the agent."""
 
-    def __init__(self, *shape: int) -> None:
+    def __init__(self, *shape: int, memory: int = 2**62) -> None:
         super().__init__()
+        self.memory = memory  # the past counts for at most this many values
         self.count: Tensor = nn.Buffer(torch.tensor(0))
         self.mean: Tensor = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
         self.std: Tensor = nn.Buffer(torch.ones(shape, dtype=torch.float64))
 
     def update(self, values: np.ndarray) -> None:
         """Pooled variance = the weighted mean of the two variances + the variance between the two means."""
-        self.count += len(values)
+        self.count = self.count.clamp(max=self.memory) + len(values)
         share = len(values) / int(self.count)
         shift, variance = self.mean.new_tensor(values.mean(0)) - self.mean, self.mean.new_tensor(values.var(0))
         self.mean += share * shift
@@ -689,9 +870,10 @@ def make_env(args: Args, **keywords: Any) -> gym.Env:
 
 def open_env(args: Args, **keywords: Any) -> gym.Env:
     """The env as it is registered. A mistake in the command gets a message, and a bug in the env its traceback."""
-    import mujoco  # which would repeat, for every copy, that Gymnasium's own models use the deprecated `settotalmass`
+    with suppress(ImportError):
+        import mujoco  # which would repeat, for every copy, that Gymnasium's models use the deprecated `settotalmass`
 
-    mujoco.set_mju_user_warning(lambda text: "settotalmass" in text or print("MuJoCo:", text, file=sys.stderr))
+        mujoco.set_mju_user_warning(lambda text: "settotalmass" in text or print("MuJoCo:", text, file=sys.stderr))
     try:
         return gym.make(args.env_id, **env_keywords(args) | keywords)
     except (gym.error.Error, ImportError, TypeError) as error:
@@ -706,21 +888,14 @@ def time_limit(env: gym.Env) -> int | None:
 
 def make_envs(args: Args) -> gym.vector.VectorEnv:
     """`num_envs` copies. In every mode, the step after an episode's last one resets that copy."""
-    if args.vectorization in ("native", "envpool"):
-        check_unchanged(args)
-        return NativeEnvs(args) if args.vectorization == "native" else EnvPool(args)
     seeds = make_seeds("training", args.num_envs, args.seed)
-    copies = [partial(make_copy, args, seeds[group], os.getpid()) for group in start_groups(args)]
-    return AsyncEnvs(copies, daemon=False) if args.vectorization == "async" else gym.vector.SyncVectorEnv(copies)
+    copies = [partial(make_copy, args, seeds[group]) for group in start_groups(args)]
+    if args.vectorization == "sync":
+        return gym.vector.SyncVectorEnv(copies)
+    return companion("vector_envs", "this --vectorization").make_envs(sys.modules[__name__], args, copies)
 
 
-def make_copy(args: Args, seed: int, trainer: int) -> gym.Env:
-    """One of training's envs. A worker leaves a signal to the whole job for the trainer to answer."""
-    worker = os.getpid()
-    if worker != trainer:
-        vars(sys.modules[RunError.__module__])["RunError"] = RunError  # under spawn, it could not be pickled otherwise
-        for number in signal.SIGINT, signal.SIGTERM:
-            signal.signal(number, lambda *_: os.getpid() == worker or os._exit(1))  # a process that its env starts ends
+def make_copy(args: Args, seed: int) -> gym.Env:
     with seeded(seed):  # for an env that draws something, such as its layout, as it is built
         return OneEpisode(FlatEnv(make_env(args), args))
 
@@ -749,8 +924,6 @@ class FlatEnv(gym.Wrapper):
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
         observation, reward, terminated, truncated, info = self.env.step(action)
-        if np.asarray(reward).size != 1:
-            raise RunError(f"the env paid {reward}, but a reward must be one number: weigh its parts in a wrapper")
         flat = self.observe(observation, info, terminated, truncated)
         return flat, np.asarray(reward).item(), bool(terminated), bool(truncated), logged(info, self.args)
 
@@ -822,100 +995,6 @@ def seeded(seed: int) -> Iterator[None]:
         torch.default_generator.manual_seed(seed)
         torch.set_num_threads(1)  # more threads slow networks this small, and change the order of their sums
         yield
-
-
-class AsyncEnvs(gym.vector.AsyncVectorEnv):
-    def close_extras(self, *_: Any, **__: Any) -> None:
-        """Gymnasium's own waits for every worker's answer, and so for ever if one has died."""
-        for pipe in filter(None, self.parent_pipes):
-            with suppress(OSError):
-                pipe.send(("close", None))
-        deadline, self.closed = time.monotonic() + 10, True
-        for worker in self.processes:
-            worker.join(max(0, deadline - time.monotonic()))
-            worker.kill()
-        statuses = [worker.exitcode for worker in self.processes if worker.exitcode]
-        if statuses and isinstance(sys.exception(), EOFError | ConnectionError):
-            raise RunError(f"an env's worker process died, with status {statuses[0]}")
-
-
-class NativeEnvs(gym.vector.VectorWrapper):
-    """The env's own `vector_entry_point`, held to what its single form promises."""
-
-    def __init__(self, args: Args) -> None:
-        super().__init__(gym.make_vec(args.env_id, args.num_envs, "vector_entry_point", **env_keywords(args)))
-        if self.env.metadata.get("autoreset_mode") != gym.vector.AutoresetMode.NEXT_STEP:
-            raise UsageError('the batched env must reset on the next step, and say so in metadata["autoreset_mode"]')
-        with open_env(args) as env:
-            if (env.observation_space, env.action_space) != (self.single_observation_space, self.single_action_space):
-                raise UsageError("the batched env must have the same spaces as its single form")
-        self.strict, self.ended = args.check_env, np.zeros(args.num_envs, bool)
-
-    def flat(self, batch: Any) -> np.ndarray:
-        if isinstance(self.single_observation_space, gym.spaces.Box):
-            return np.array(batch).reshape(self.num_envs, -1)
-        observations = gym.vector.utils.iterate(self.observation_space, batch)
-        return np.array([flatten(self.single_observation_space, each, self.strict) for each in observations])
-
-    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict]:
-        self.ended[:] = False
-        return self.flat(self.env.reset(seed=seed[0])[0]), {}  # it has one generator for all copies
-
-    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict]:
-        observations, rewards, terminated, truncated, info = copy.deepcopy(self.env.step(actions))  # it may reuse them
-        if rewards[self.ended].any():
-            raise RunError("the batched env paid a reward on the step after an ending, which must only reset that copy")
-        self.ended = terminated | truncated
-        return self.flat(observations), rewards, terminated, truncated, info
-
-
-class EnvPool(gym.vector.VectorEnv):
-    """EnvPool takes seeds only when a pool is built, so a seeded reset builds one."""
-
-    def __init__(self, args: Args) -> None:
-        import envpool
-
-        if args.env_id not in envpool.list_all_envs() or env_keywords(args).keys() - {"max_episode_steps"}:
-            raise UsageError(f"EnvPool has no {args.env_id}, or --env-kwargs sets more than max_episode_steps")
-        with make_env(args) as env:
-            if not time_limit(env):
-                raise UsageError(f"EnvPool needs a time limit, and {args.env_id} has none: give --fallback-limit")
-            self.build = partial(envpool.make_gymnasium, args.env_id, max_episode_steps=time_limit(env))
-            ours = np.ptp(random_play(gym.vector.SyncVectorEnv([lambda: FlatEnv(env, args)])), (0, 1)) > 0
-        theirs = np.ptp(random_play(self.build(num_envs=16, seed=0), seed=None), (0, 1)) > 0  # the numbers that vary
-        if ours.shape != theirs.shape or (ours & ~theirs)[:-2].mean() > 0.05:
-            raise UsageError(f"EnvPool's {args.env_id} does not observe what Gymnasium's does: use another mode")
-
-    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict]:
-        self.pool: Any = self.build(num_envs=len(seed), seed=seed)
-        return self.pool.reset()
-
-    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict]:
-        return self.pool.step(actions)
-
-
-def random_play(envs: gym.vector.VectorEnv, seed: int | None = 0) -> np.ndarray:
-    """(200, N, obs_dim + 2), the observations, rewards and terminations that random actions give."""
-    actions = gym.vector.utils.batch_space(envs.single_action_space, envs.num_envs)
-    actions.seed(0)
-    with seeded(0):
-        envs.reset(seed=seed)
-        return np.array([np.column_stack(envs.step(actions.sample())[:3]) for _ in range(200)], np.float32)
-
-
-def check_unchanged(args: Args) -> None:
-    """A batched env does without `make_env` and `FlatEnv`, so it stands in only if those leave the env as it is."""
-
-    def behaviour(make: Callable[[Args], gym.Env], flat: Callable[[gym.Env], gym.Env]) -> tuple:
-        with seeded(0), closing(make(args)) as env:
-            layers = re.findall(r"<(?!TimeLimit)(\w+)", str(env))  # --fallback-limit is for the single form
-            constants = [value for value in vars(env.unwrapped).values() if type(value) in (int, float)]
-            return layers, constants, random_play(gym.vector.SyncVectorEnv([lambda: flat(env)])).tobytes()
-
-    ours = behaviour(make_env, partial(FlatEnv, args=args))
-    if args.action_mask or ours != behaviour(open_env, gym.wrappers.FlattenObservation):
-        added = "what `make_env`, --wrappers, --action-mask or `FlatEnv` adds, unless the env merely ignores its seed"
-        raise UsageError(f"--vectorization {args.vectorization} would skip {added}: use --vectorization sync")
 
 
 # ===================================================== Evaluation =====================================================
@@ -1014,19 +1093,32 @@ def show(agent: Agent, args: Args, summary: Summary) -> Path | None:
     return video
 
 
-def review(returns: list[float], score: float) -> str:
+def review(returns: list[float], score: float, score_error: float) -> str:
     """The return over the first and the last tenth of training, and any cause for doubt."""
     if len(returns) < 4:
         return "Training: too few episodes ended to show a trend"
     size = max(2, len(returns) // 10)
-    start, end = sum(returns[:size]) / size, sum(returns[-size:]) / size
-    noise = 2 * np.std(np.diff(returns[len(returns) // 2 :])) / math.sqrt(size)  # two standard errors of end - start
+    stretches = np.convolve(returns, np.ones(size) / size, "valid")  # the means of `size` neighbours
+    start, best, end = stretches[0], stretches.max(), stretches[-1]
+    error = np.std(np.diff(returns[len(returns) // 2 :])) / math.sqrt(size)  # of a difference between two stretches
+    margin = min(abs(best), np.ptp(stretches)) / 4  # a smaller gap does not matter, however sure it is
     text = f"Training: return {digits(start)} at the start, {digits(end)} at the end"
-    if score < end - max(noise, abs(end) / 4, (end - start) / 4):
-        return f"{text}\nThe evaluation is far below the return in training: see docs/not-learning.md"
-    if end - start <= noise:
-        return f"{text}\nThe return has not risen beyond its noise: see docs/not-learning.md"
+    if best - end > max(margin, 4 * error):
+        return f"{text}\nThe return has fallen from {digits(best)}: lower --learning-rate, or use --eval-every"
+    if end - score > max(margin, 3 * math.hypot(error, score_error)):
+        return f"{text}\nThe evaluation is far below the return in training: compare with --no-eval-deterministic"
+    if end - start <= 2 * error:
+        return f"{text}\nThe return has not risen beyond its noise: if it is poor, shape the reward or train longer"
     return text
+
+
+def compare_with_start(start: str | Path, summary: Summary, args: Args) -> None:
+    """Score the trained agent that this run started from on the same episodes, and name it if it is clearly better."""
+    agent = make_agent(replace(args, init_from=str(start), resume=None))
+    returns = [episode["episodic_return"] for episode in evaluate(agent, args)]
+    error = math.hypot(np.std(returns), summary["eval_return_std"]) / math.sqrt(len(returns))
+    if np.mean(returns) - summary["eval_return_mean"] > 2 * error + 1e-6 * abs(returns[0]):
+        say(f"The run has ended below its start. The better agent, which scores {digits(np.mean(returns))}, is {start}")
 
 
 def say(text: str) -> None:
@@ -1072,8 +1164,9 @@ def evaluate_saved(args: Args) -> Summary:
 
 # =================================================== The run folder ===================================================
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 CHECKPOINT_SECONDS = 5
+PROGRESS = "global_step", "train_seconds", "first_step", "rise", "best_return", "wandb_id"  # what `Run` saves of itself
 
 
 class Run(ExitStack):
@@ -1085,19 +1178,13 @@ class Run(ExitStack):
         name = re.sub(r"[^\w.-]", "-", f"{args.env_id[:80]}__{args.exp_name[:30]}__{args.seed}")
         new_folder = f"runs/{name}__{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
         self.folder = folder_of(args.resume) if args.resume else Path(args.run_dir or new_folder).expanduser()
-        self.global_step, self.seconds, self.saved_at, self.best_return = 0, 0.0, -math.inf, -math.inf
-        self.ended_early, self.wandb_id = False, None
-        # A trained agent first only plays, for two horizons, so that the size of its returns is known.
-        wait = min(2 * args.num_envs / (1.001 - args.gamma), args.total_timesteps / 2)
-        self.eases_in_from: float | None = wait if args.init_from else None
-        self.amounts: set[str] = set()
+        self.global_step, self.train_seconds, self.saved_at, self.best_return = 0, 0.0, -math.inf, -math.inf
+        self.first_step, self.rise = 0, 0.0 if args.init_from else 1.0  # see `pace`
+        self.ended_early, self.wandb_id, self.config = False, None, config_of(args)
+        self.amounts: set[str] = set()  # see `means`
         self.wandb: Any = None
 
     def __enter__(self) -> "Run":
-        versions = {package: version(package) for package in ("torch", "gymnasium", "mujoco", "numpy")}
-        if "__file__" in globals():  # a report keeps the runs of an edited script apart from the original's
-            versions |= {"file": __file__, "checksum": f"{zlib.crc32(Path(__file__).read_bytes()):08x}"}
-        self.config = plain_settings(self.args) | {"script": SCRIPT, "versions": versions}
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
             self.lock()
@@ -1111,19 +1198,17 @@ class Run(ExitStack):
         say(f"Run folder: {self.folder}")
         self.push(self.say_how_to_resume)
         bar = tqdm(initial=self.global_step, total=self.args.total_timesteps, unit="step", disable=None)
-        self.bar, self.started = self.enter_context(bar), time.monotonic() - self.seconds
+        self.bar, self.started = self.enter_context(bar), time.monotonic() - self.train_seconds
         return self
 
     def lock(self) -> None:
         """The system drops this lock when the process ends, however it ends."""
+        self.folder.mkdir(parents=True, exist_ok=True)
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
             self.enter_context(filelock.FileLock(self.folder / ".lock", timeout=0, fallback_to_soft=False))
         except filelock.Timeout:
             raise UsageError(f"{self.folder} is in use by another process: wait for it, or stop it") from None
-        except OSError as error:
-            if not (self.folder.is_dir() and os.access(self.folder, os.W_OK)):
-                raise UsageError(f"cannot use {self.folder} as the run folder: {error}") from None
+        except OSError as error:  # some file systems have no locks
             print(f"{self.folder} cannot be locked ({error}), so start no second run in it", file=sys.stderr)
 
     def restore(self) -> None:
@@ -1131,10 +1216,8 @@ class Run(ExitStack):
         if others := {name for name in saved if isinstance(saved[name], dict)} - {"settings", *self.parts}:
             raise UsageError(f"resuming here would lose the run's {min(others)}: use the program that began it")
         for name in self.parts.keys() & saved.keys():
-            self.parts[name].load_state_dict(saved[name])
-        self.global_step, self.seconds, self.wandb_id = saved["global_step"], saved["train_seconds"], saved["wandb_id"]
-        planned = saved["settings"]["total_timesteps"]
-        self.eases_in_from = self.global_step if self.args.total_timesteps > planned else saved.get("eases_in_from")
+            self.parts[name].load_state_dict(self.parts[name].state_dict() | saved[name])  # it may have gained entries
+        vars(self).update({name: saved[name] for name in PROGRESS})
         if self.args.eval_every and (self.folder / "best.pt").exists():  # scored anew, as the flags may have changed
             best = make_agent(replace(self.args, evaluate=str(self.folder / "best.pt")))
             self.best_return = means(evaluate(best, self.args, "choosing"), self.amounts)["episodic_return"]
@@ -1143,8 +1226,12 @@ class Run(ExitStack):
         with self.replacing("metrics.jsonl") as file:
             file.writelines(f"{json.dumps(row)}\n".encode() for row in kept)
         if not self.is_over():
-            if self.global_step >= planned or (self.folder / "summary.json").exists():
+            is_longer = self.args.total_timesteps > saved["settings"]["total_timesteps"]
+            if is_longer:
+                self.first_step, self.rise = self.global_step, 0.0
+            if is_longer or (self.folder / "summary.json").exists():
                 self.save(f"finished-{self.global_step}.pt")
+            self.save()  # with any new length, which a stop in the first seconds would lose
             (self.folder / "summary.json").unlink(missing_ok=True)
 
     def read_rows(self) -> Iterator[dict[str, float]]:
@@ -1166,30 +1253,34 @@ class Run(ExitStack):
         if not all(tensor.isfinite().all() for tensor in self.agent.state_dict().values()):
             raise RunError(f"NaN or infinite weight at step {self.global_step}")
         state = {"format_version": FORMAT_VERSION, "script": SCRIPT, "settings": plain_settings(self.args)}
-        state |= {"global_step": self.global_step, "train_seconds": self.seconds, "best_return": self.best_return}
-        state |= {"wandb_id": self.wandb_id, "eases_in_from": self.eases_in_from, "random_state": torch.get_rng_state()}
-        state |= {"answers": answers(self.agent), **self.agent.layout}
+        state |= {"spaces": self.agent.spaces, "answers": answers(self.agent), "random_state": torch.get_rng_state()}
+        state |= {key: getattr(self, key) for key in PROGRESS}
         state |= {key: part.state_dict() for key, part in self.parts.items()}
         with self.replacing(name) as file:
             torch.save(tree_map_only(Tensor, Tensor.cpu, state), file)
         with self.replacing("config.json") as file:
             file.write(json.dumps(self.config, indent=2).encode())
-        self.saved_at = self.seconds
+        self.saved_at = self.train_seconds
 
     def is_over(self) -> bool:
         return self.ended_early or self.global_step >= self.args.total_timesteps
 
     def pace(self) -> float:
-        """Falls from 1 to 0 over the run. For a trained agent, which full steps would undo, it first rises from 0."""
-        total, start = self.args.total_timesteps, self.eases_in_from
-        rise = 1.0 if start is None else max(0, self.global_step + 1 - start) / (total - start)
-        return min(rise, 1 - self.global_step / total)
+        """Falls from 1 to 0 over the run, or over its extension. It scales the learning rate and the exploration.
+
+        Full steps would undo a trained agent, so its pace is also held under `rise`, which grows as it plays.
+        """
+        left = 1 - (self.global_step - self.first_step) / (self.args.total_timesteps - self.first_step)
+        return min(left, 0.01 + self.rise)
 
     def record(self, steps: int, episodes: list[dict[str, float]], metrics: dict[str, Any]) -> None:
         """Close an iteration: log it, and evaluate or save if it is time to."""
         self.global_step += steps
-        self.seconds = time.monotonic() - self.started
-        row = {"global_step": self.global_step, "charts/SPS": self.global_step / self.seconds}
+        self.rise += len(episodes) / 200 + steps / 20_000
+        if self.rise < 1:  # the first surprises of a changed task would make all later advantages look small
+            self.agent.advantage_moments.count.zero_()
+        self.train_seconds = time.monotonic() - self.started
+        row = {"global_step": self.global_step, "charts/SPS": self.global_step / self.train_seconds}
         row["charts/learning_rate"] = self.parts["optimizer"].param_groups[0]["lr"]
         row |= {f"charts/{key}": mean for key, mean in means(episodes, self.amounts).items()}
         row = {name: value.item() if hasattr(value, "item") else value for name, value in (row | metrics).items()}
@@ -1204,16 +1295,18 @@ class Run(ExitStack):
         finally:  # an evaluation that fails or is stopped costs no training
             with open(self.folder / "metrics.jsonl", "a", encoding="utf-8") as file:
                 print(json.dumps(row), file=file)
-            if evaluates or self.seconds - self.saved_at > CHECKPOINT_SECONDS:
+            if evaluates or self.train_seconds - self.saved_at > CHECKPOINT_SECONDS:
                 self.save()
 
-        self.tell_wandb("log", row)
-        if "charts/episodic_return" in row:
+        if self.wandb:
+            self.wandb.log(row)
+        if episodes:
             self.bar.set_description_str(f"return {digits(row['charts/episodic_return'])}", refresh=False)
         if "charts/reward_per_step" in row:
             self.bar.set_postfix_str(f"reward per step {digits(row['charts/reward_per_step'])}", refresh=False)
         self.bar.update(min(self.global_step, self.bar.total) - self.bar.n)
-        self.ended_early = self.on_row is not None and self.on_row(row) in (False,)  # NumPy's False too, but not None
+        answer = self.on_row(row) if self.on_row else None
+        self.ended_early = answer is not None and not answer
 
     def keep_if_best(self) -> dict[str, float]:
         """On episodes of their own: those of the final score would flatter an agent that was chosen on them."""
@@ -1221,7 +1314,7 @@ class Run(ExitStack):
         if scores["episodic_return"] >= self.best_return:
             self.best_return = scores["episodic_return"]
             self.save("best.pt")
-        self.started = time.monotonic() - self.seconds  # this was not training time
+        self.started = time.monotonic() - self.train_seconds  # this was not training time
         return {f"eval/{key}": mean for key, mean in scores.items()}
 
     def finish(self) -> Summary:
@@ -1231,17 +1324,19 @@ class Run(ExitStack):
             self.keep_if_best()
         say(f"Learning curve: {self.draw_curve()}")
         summary = score(self.agent, self.args, self.folder, self.amounts)
-        summary |= {"global_step": self.global_step, "train_seconds": self.seconds}
+        summary |= {"global_step": self.global_step, "train_seconds": self.train_seconds}
         with self.replacing("summary.json") as file:
             file.write(json.dumps(summary, indent=2).encode())
         returns = [row["charts/episodic_return"] for row in self.read_rows() if "charts/episodic_return" in row]
-        say(review(returns, summary["eval_return_mean"]))
+        say(review(returns, summary["eval_return_mean"], summary["eval_return_std"] / self.args.eval_episodes**0.5))
+        if start := self.folder / f"finished-{self.first_step}.pt" if self.first_step else self.args.init_from:
+            with suppress(UsageError):  # it may have been deleted since
+                compare_with_start(start, summary, self.args)
         video = show(self.agent, self.args, summary)
-        row: dict[str, Any] = {"global_step": self.global_step, "eval/episodic_return": summary["eval_return_mean"]}
-        row |= {f"eval/{key}": summary.get(f"eval_{key}_mean") for key in self.args.log_info}
-        if self.wandb and video:
-            row["video"] = sys.modules["wandb"].Video(str(video), format="gif")
-        self.tell_wandb("log", row)
+        if self.wandb:
+            row = {f"eval/{key}": summary.get(f"eval_{key}_mean") for key in self.args.log_info}
+            row |= {"video": sys.modules["wandb"].Video(str(video), format="gif")} if video else {}
+            self.wandb.log(row | {"global_step": self.global_step, "eval/episodic_return": summary["eval_return_mean"]})
         return summary
 
     def draw_curve(self) -> Path:
@@ -1256,8 +1351,11 @@ class Run(ExitStack):
             for key, axes in zip(keys, figure.subplots(len(keys), sharex=True), strict=True):
                 points = [(row["global_step"], row[f"charts/{key}"]) for row in rows if f"charts/{key}" in row]
                 size = len(points) // 100 + 1  # a long run's rows are averaged, since each may hold a single episode
-                smooth = [np.mean(points[start : start + size], 0) for start in range(0, len(points), size)]
-                axes.plot(*np.transpose(smooth), marker=".", linewidth=3)
+                smooth = np.array([np.mean(points[start : start + size], 0) for start in range(0, len(points), size)])
+                axes.plot(*smooth.T, marker=".", linewidth=3)
+                if points and smooth[:, 1].min() < -10 * np.median(abs(smooth[:, 1])) < 0:  # would flatten all the rest
+                    axes.set_yscale("symlog", linthresh=np.median(abs(smooth[:, 1])))
+                    axes.yaxis.set_major_formatter("{x:,g}")
                 axes.set_ylabel(key.replace("_", " "))
             axes.set_xlabel("steps of training")
             axes.xaxis.set_major_formatter("{x:,.0f}")
@@ -1288,20 +1386,10 @@ class Run(ExitStack):
 
     def finish_wandb(self, _: Any, error: BaseException | None, __: Any) -> None:
         status = getattr(error, "code", int(error is not None))
-        if status == 128 + signal.SIGTERM:
-            self.tell_wandb("mark_preempting")
-        self.tell_wandb("finish", status)
-
-    def tell_wandb(self, method: str, *arguments: Any) -> None:
-        """Everything is in the run folder too, so losing wandb only warns."""
-        try:
-            if self.wandb:
-                getattr(self.wandb, method)(*arguments)
-        except Exception as error:
-            self.wandb = None
-            print(f"Lost wandb ({error!r}). The run folder still gets everything", file=sys.stderr)
-            with suppress(Exception):
-                sys.modules["wandb"].teardown()  # or it would fail again at exit, with a traceback
+        with suppress(Exception):  # a signal to the whole job has stopped wandb's own process too
+            if status == 128 + signal.SIGTERM:
+                self.wandb.mark_preempting()
+            self.wandb.finish(status)
 
 
 # ===================================================== Saved runs =====================================================
@@ -1320,26 +1408,18 @@ def read_checkpoint(source: str | Path) -> dict[str, Any]:
         with zipfile.ZipFile(path) as archive:
             if archive.testzip():  # torch.load would not notice
                 raise zipfile.BadZipFile("a checksum is wrong")
-        checkpoint = torch.load(path, "cpu", weights_only=True)
+        saved = torch.load(path, "cpu", weights_only=True)
     except Exception as error:  # a damaged file fails in many ways
         raise UsageError(f"{path} is missing, cut short or damaged: {error!r:.200}") from None
-    if checkpoint.get("format_version", 0) > FORMAT_VERSION:
-        raise UsageError(f"{path} has a newer format than this script reads")
-    return upgraded(checkpoint)
+    return upgraded(saved)
 
 
 def upgraded(saved: dict[str, Any]) -> dict[str, Any]:
-    """Earlier formats in today's. A setting that a run lacks takes the value that it was trained with."""
-    if "script" not in saved:
-        raise UsageError("that file was written by another program, such as ppo_pixels.py: open it with that one")
-    settings = saved["settings"]
-    if "check_env" not in settings:
-        implied = {"check_env": False, "fallback_limit": 1000, "max_memory_gb": 1024.0, "init_gain": math.sqrt(2)}
-        implied |= {"noise_steps": 1}
-        settings = implied | settings | {"vectorization": settings["vectorization"].replace("auto", "sync")}
-    for part in {"agent", "reference"} & saved.keys():
-        saved[part] = RunningMoments().state_dict(prefix="advantage_moments.") | saved[part]
-    return saved | {"settings": settings}
+    if saved.get("format_version", 0) > FORMAT_VERSION:
+        raise UsageError("that run has a newer format than this script reads")
+    if saved.get("format_version", 0) < FORMAT_VERSION:
+        return companion("old_runs", "a run of an earlier release").upgraded(sys.modules[__name__], saved)
+    return saved
 
 
 def plain_settings(args: Args) -> dict[str, Any]:
@@ -1353,46 +1433,51 @@ def plain_settings(args: Args) -> dict[str, Any]:
     return json.loads(json.dumps({each.name: getattr(args, each.name) for each in fields(args)}, default=plain))
 
 
+def config_of(args: Args) -> dict[str, Any]:
+    """For config.json and wandb. By the checksum, a report keeps an edited script's runs apart from the original's."""
+    packages = "torch", "gymnasium", "numpy", "mujoco"
+    versions = {name: str(sys.modules[name].__version__) for name in packages if sys.modules.get(name)}
+    if "__file__" in globals():
+        versions |= {"file": __file__, "checksum": f"{zlib.crc32(Path(__file__).read_bytes()):08x}"}
+    return plain_settings(args) | {"script": SCRIPT, "versions": versions | {"format": FORMAT_VERSION}}
+
+
 def load_args(source: str | Path) -> Args:
     """The settings of a run's folder, config.json or .pt file, ready to train the same run again in a new folder."""
     if str(source).endswith(".json"):
         config = json.loads(Path(source).expanduser().read_bytes())
-        config.pop("versions", None)  # not a setting
-        saved = upgraded({"script": config.pop("script"), "settings": config})
+        script, version = config.pop("script"), config.pop("versions", {}).get("format", 0)
+        saved = upgraded({"format_version": version, "script": script, "settings": config})
     else:
         saved = read_checkpoint(source)
-    settings, defaults = saved["settings"] | {"run_dir": None, "cuda": False}, vars(Args())
-    if saved["script"] != SCRIPT or settings.keys() - defaults.keys():
+    defaults = vars(Args())
+    settings = defaults | saved["settings"] | {"run_dir": None, "resume": None, "cuda": False}
+    if saved["script"] != SCRIPT or len(settings) > len(defaults):
         raise UsageError(f"{source} was written by {saved['script']}.py or an edited copy: open it with that file")
-    del settings["resume"]  # the rest then count as named
-    settings["log_info"] = [key for key in settings.get("log_info", ()) if key not in OWN_NAMES]
     for name, value in settings.items():
         if isinstance(defaults[name], tuple | Path):  # JSON has neither
             settings[name] = type(defaults[name])(value)
     return Args(**settings)
 
 
-def leaves(space: gym.Space, path: tuple = ()) -> Iterator[tuple[tuple, Any]]:
-    """Every space inside Dicts and Tuples, with the keys that lead to it."""
+def describe(space: Any, with_bounds: bool = False) -> str:
+    """What gives a space's numbers their meaning. Of the bounds of observations, only a picture's brightest does."""
     if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
-        for key, part in space.items() if isinstance(space, gym.spaces.Dict) else enumerate(space):
-            yield from leaves(part, (*path, key))
-    else:
-        yield path, space
+        parts = space.items() if isinstance(space, gym.spaces.Dict) else enumerate(space)
+        return "{" + ", ".join(f"{key}: {describe(part)}" for key, part in parts) + "}"
+    names = ("shape", "n", "nvec", "start", "low", "high") if with_bounds else ("shape", "n", "nvec", "start")
+    facts = {name: np.array(getattr(space, name)).tolist() for name in names if hasattr(space, name)}
+    is_wide = isinstance(space, gym.spaces.Box) and sum(side >= 5 for side in space.shape) >= 2
+    if is_wide and space.low.min() == 0 and space.high.max() in (1, 255):
+        facts["brightest"] = int(space.high.max())
+    return f"{type(space).__name__}({', '.join(f'{name}={value}' for name, value in facts.items())})"
 
 
-def layout(env: gym.Env) -> dict[str, Any]:
-    """What gives an agent's inputs and outputs their meaning, although the weights' shapes do not show it."""
-    space: Any = env.action_space
-    is_box, parts = isinstance(space, gym.spaces.Box), dict(leaves(env.observation_space))
-    pictures = [part for part in parts.values() if np.ndim(getattr(part, "high", 0)) > 1]
-    return {
-        "choices": None if is_box else choice_sizes(space),
-        "keys": ["/".join(map(str, path)) for path in parts if path],
-        "pictures": [f"{x.shape} in {x.low.min():g}..{x.high.max():g}" for x in pictures if x.high.max() in (1, 255)],
-        "action_bounds": np.array([space.low, space.high] if is_box else getattr(space, "start", 0)).tolist(),
-        "action_parts": [(*path, gym.spaces.flatdim(x)) for path, x in leaves(env.unwrapped.action_space) if path],
-    }
+def describe_spaces(env: gym.Env) -> list[str]:
+    """An agent's output is a share of the actions' range. A wrapper may have flattened actions that have names."""
+    named = isinstance(env.unwrapped.action_space, gym.spaces.Dict | gym.spaces.Tuple)
+    parts = f", made of {describe(env.unwrapped.action_space)}" if named else ""
+    return [f"observes {describe(env.observation_space)}", f"takes {describe(env.action_space, True)}{parts}"]
 
 
 @torch.no_grad()
@@ -1407,41 +1492,34 @@ def answers(agent: Agent) -> list[Tensor]:
     return [output for output in outputs if output.is_floating_point()]  # rounding could tip a discrete choice
 
 
-def load_weights(agent: Agent, saved: dict[str, Any], is_new_run: bool) -> None:
+def load_weights(agent: Agent, env: gym.Env, saved: dict[str, Any], is_new_run: bool) -> None:
     """Take over a saved agent, unless it would not act here as it did where it was saved."""
-    if "answers" not in saved:  # an earlier format, whose layout only its own env can tell
-        of_env = {name: x for name, x in saved["settings"].items() if name in ("env_id", "env_kwargs", "wrappers")}
-        with suppress(Exception), make_env(Args(**of_env)) as env:
-            saved = layout(env) | saved
-    for name, ours in agent.layout.items():
-        if saved.get(name, ours) != ours:
-            difference = f"it has the {name} {saved[name]}, and this env has {ours}"
-            raise UsageError(f"the saved agent does not fit this env's spaces: {difference}")
-    weights = saved["agent"]
-    if is_new_run:  # its rewards may have another size, and it may add a critic or drop one
-        parts = [part for part, _ in agent.named_children() if part not in ("return_moments", "advantage_moments")]
-        shared = tuple(part for part in parts if any(name.startswith(part) for name in weights))
-        kept = {name: value for name, value in agent.state_dict().items() if not name.startswith(shared)}
-        weights = kept | {name: value for name, value in weights.items() if name.startswith(shared)}
+    if "spaces" not in saved:  # an earlier format
+        saved = companion("old_runs", "a run of an earlier release").fitted(sys.modules[__name__], saved, agent, env)
+    for then, now in zip(saved["spaces"], agent.spaces, strict=True):
+        if then != now:
+            raise UsageError(f"the saved agent does not fit this env's spaces: its own {then}, and this one {now}")
     try:
-        agent.load_state_dict(weights)
+        agent.load_state_dict(saved["agent"], strict=not is_new_run)  # a new run may add a critic, or drop one
     except RuntimeError as error:
         raise UsageError(f"the saved agent does not fit this env's spaces, or this file's networks. {error}") from None
-    for then, now in zip(saved.get("answers", ()), answers(agent), strict=False):
+    for then, now in zip(saved["answers"], answers(agent), strict=False):
         if then.shape != now.shape or (then - now).norm() > 0.01 * then.norm() + 1e-3:
             raise UsageError("that agent comes from a file with another network or policy: open it with that one")
+    for name, count in agent.named_buffers():
+        if is_new_run and name in ("return_moments.count", "advantage_moments.count"):
+            count.zero_()  # the new run's rewards may have another size
 
 
 def make_agent(args: Args) -> Agent:
     """A new agent, or the saved one that --evaluate, --resume or --init-from names."""
     with make_env(args) as env:
-        check_env(env, args)
-        first = torch.tensor([] if args.evaluate else try_env(env, args))
+        first = torch.tensor(check_env(env, args))
         agent = Agent(env, args)
     if source := args.evaluate or args.resume:
-        load_weights(agent, read_checkpoint(source), is_new_run=False)
+        load_weights(agent, env, read_checkpoint(source), is_new_run=False)
     elif args.init_from:
-        load_weights(agent, read_checkpoint(args.init_from), is_new_run=True)
+        load_weights(agent, env, read_checkpoint(args.init_from), is_new_run=True)
         moments = agent.observation_moments
         moved = ~moments.varies() & (moments.mean != first)  # a constant's new value must not pass for variation
         moments.mean[moved], moments.std[moved] = first[moved], 1e-30
@@ -1471,11 +1549,8 @@ def check_finite(step: int, /, **values: Any) -> None:
             raise RunError(f"NaN or infinite {name} at step {step}")
 
 
-def check_env(env: gym.Env, args: Args) -> None:
-    try:
-        gym.spaces.flatdim(env.observation_space)
-    except (NotImplementedError, ValueError):
-        raise UsageError(f"cannot flatten the observations {env.observation_space}: use --wrappers") from None
+def check_env(env: gym.Env, args: Args) -> np.ndarray:
+    """Refuse an env that would be misread, or whose rollouts would be too large. Returns a first flat observation."""
     space = env.action_space
     is_box = isinstance(space, gym.spaces.Box) and np.issubdtype(space.low.dtype, np.floating)
     if not (is_box or isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete | gym.spaces.MultiBinary)):
@@ -1484,20 +1559,16 @@ def check_env(env: gym.Env, args: Args) -> None:
         raise UsageError(f"--action-mask needs discrete actions, not {space}")
     if args.check_env and (env.has_wrapper_attr("obs_rms") or env.has_wrapper_attr("return_rms")):
         raise UsageError("drop NormalizeObservation and NormalizeReward: their statistics would be lost after training")
-
-
-def try_env(env: gym.Env, args: Args) -> np.ndarray:
-    """Refuse an env that cannot be read, or whose rollouts would be too large. Returns a first flat observation."""
+    if args.evaluate:  # opening a saved agent must not move a real machine
+        return np.zeros(0)
     try:
         first = FlatEnv(env, args).reset(seed=args.seed % 2**30)[0]
-    except RunError as error:
-        raise UsageError(error) from None
+    except (RunError, NotImplementedError, ValueError) as error:
+        raise UsageError(f"cannot read this env as it is, but --wrappers can change it: {error}") from error
     steps, most = time_limit(env) or 1, longest_rollout(env, args)
     if steps > most:
         advice = "use fewer, or raise --max-memory-gb. For images, use ppo_pixels.py"
-        raise UsageError(
-            f"{most:,} steps in each env fit the limit of {args.max_memory_gb:g} GB, not {steps:,}: {advice}"
-        )
+        raise UsageError(f"{steps:,} steps in each env pass the limit of {args.max_memory_gb:g} GB: {advice}")
     return first
 
 
@@ -1526,10 +1597,11 @@ def check_args(args: Args) -> None:
     require(args, "from 0 to 4,294,967,295", lambda x: 0 <= x < 2**32, "seed")
     require(args, "from -10 to 10", lambda x: -10 <= x <= 10, "init_log_std")
     require(args, "from 0 to 1", lambda x: 0 <= x <= 1, "gamma gae_lambda")
-    require(args, "at least 0", lambda x: x >= 0, "eval_every ent_coef kl_coef")
+    require(args, "at least 0", lambda x: x >= 0, "eval_every ent_coef kl_coef steer_kl soap_dim")
+    require(args, "at least 0", lambda x: x >= 0, "bound_coef explore_coef")
     require(args, "above 0", lambda x: x > 0, "total_timesteps num_envs eval_episodes fallback_limit max_memory_gb")
     require(args, "above 0", lambda x: x > 0, "update_epochs num_minibatches learning_rate hidden_dim init_gain")
-    require(args, "above 0", lambda x: x > 0, "n_groups max_zscore clip_coef clip_coef_high noise_steps")
+    require(args, "above 0", lambda x: x > 0, "n_groups group_size max_zscore clip_coef clip_coef_high noise_steps")
     fewest = args.n_groups * (1 if args.advantage == "rank" else 2)  # a z-score needs two episodes to compare
     if args.num_envs < fewest and not (args.resume or args.evaluate):
         raise UsageError(f"--n-groups {args.n_groups} needs at least {fewest} episodes: lower it, or raise --num-envs")
@@ -1537,6 +1609,8 @@ def check_args(args: Args) -> None:
         raise UsageError("--no-baseline, and --vectorization native with its one seed, are for --advantage rank only")
     if "" in (args.run_dir, args.resume, args.evaluate, args.init_from):
         raise UsageError("a path is empty. Is a shell variable unset?")
+    if args.paper and all(getattr(args, name) == getattr(Args, name) for name in PAPER):
+        raise UsageError("paper=True has had no effect, since it was set later: give it as `Args` is made")
     if args.cuda and not torch.cuda.is_available():
         raise UsageError("--cuda was given, but torch finds no CUDA device")
 
@@ -1551,63 +1625,73 @@ def load_function(setting: str, name: str | Callable) -> Callable:
     return function
 
 
+def companion(name: str, purpose: str) -> Any:
+    if not importlib.util.find_spec(name):
+        raise UsageError(f"{purpose} needs {name}.py: copy it from single-file-rl into this script's folder")
+    return importlib.import_module(name)
+
+
 def env_keywords(args: Args) -> dict[str, Any]:
     """--env-kwargs is JSON, or a Python dict, which can hold tuples."""
     for parse in json.loads, ast.literal_eval:
-        with suppress(ValueError, TypeError, SyntaxError):
+        with suppress(ValueError, TypeError, SyntaxError), np.printoptions(legacy="1.25"):  # as plain numbers
             return {**parse(str(args.env_kwargs))}
     raise UsageError(f'--env-kwargs must be a JSON object like {{"g": 9.8}}, or plain literals, not {args.env_kwargs}')
 
 
-def note_names(cls: type, **keywords: Any) -> Any:
-    """Makes each `Args` know which fields a program named. `dataclasses.replace` names all, which says nothing."""
-    args: Any = object.__new__(cls)
-    args.named = set(keywords) if len(keywords) < len(fields(cls)) else set()
-    return args
-
-
-Args.__new__ = note_names  # type: ignore[method-assign]
-
-
-def saved_defaults(args: Args) -> tuple[Args, set[str]]:
-    """The defaults that --resume, --evaluate or --init-from brings, and the names of those that must not change."""
+def saved_settings(given: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
+    """The settings that --resume, --evaluate or --init-from brings, and the names of those that must not change."""
     free = {"cuda", "fallback_limit", "eval_episodes", "eval_deterministic", "log_info", "capture_video", "render"}
-    if args.resume:
+    if given.get("resume"):
+        saved = vars(load_args(given["resume"]))
         free |= {"resume", "run_dir", "total_timesteps", "eval_every", "max_memory_gb"}
-        return load_args(args.resume), vars(args).keys() - free - {"track", "wandb_project_name", "wandb_entity"}
-    if args.evaluate:
+        return saved, saved.keys() - free - {"track", "wandb_project_name", "wandb_entity"}
+    if given.get("evaluate"):
+        saved = vars(load_args(given["evaluate"])) | {"capture_video": False, "render": False}
         free |= {"evaluate", "run_dir", "env_id", "env_kwargs", "wrappers", "check_env", "seed"}
-        return replace(load_args(args.evaluate), capture_video=False, render=False), vars(args).keys() - free
-    if args.init_from:
-        saved, fixed = read_checkpoint(args.init_from), {"hidden_dim", "init_log_std", "norm_obs", "action_mask"}
-        inherited = {name: x for name, x in saved["settings"].items() if name in fixed | {"env_id", "env_kwargs"}}
-        return Args(**inherited, wrappers=tuple(saved["settings"].get("wrappers", ()))), fixed & inherited.keys()
-    return Args(), set()
+        return saved, saved.keys() - free
+    if given.get("init_from"):
+        saved = read_checkpoint(given["init_from"])["settings"]
+        fixed = saved.keys() & {"hidden_dim", "init_log_std", "norm_obs", "action_mask"}
+        kept = {name: saved[name] for name in fixed | {"env_id", "env_kwargs", "fallback_limit", "gamma"}}
+        return kept | {"wrappers": tuple(saved.get("wrappers", ()))}, fixed
+    return {}, set()
+
+
+def completed(given: dict[str, Any]) -> dict[str, Any]:
+    """Every setting: as it is given, or else as a saved run has it, or else by --paper or by default."""
+    if os.getcwd() not in sys.path:  # where a user's own modules are
+        sys.path.append(os.getcwd())
+    defaults = {x.name: x.default_factory() if callable(x.default_factory) else x.default for x in fields(Args)}
+    if unknown := given.keys() - defaults.keys():
+        raise TypeError(f"Args has no setting {min(unknown)}")
+    if given.get("paper"):
+        defaults |= PAPER
+    if len(given) < len(defaults):  # a whole set must outlive any run that it names
+        defaults |= saved_settings(given)[0]
+    return defaults | given
 
 
 def settled(args: Args) -> Args:
-    """Checked settings, in which those that a program left out come from the saved run, if there is one."""
-    if os.getcwd() not in sys.path:  # where a user's own modules are
-        sys.path.append(os.getcwd())
-    (defaults, fixed), usual, named = saved_defaults(args), vars(Args()), vars(args)["named"]
-    given = [each.name for each in fields(args) if each.name in named or vars(args)[each.name] != usual[each.name]]
-    args = replace(defaults, **{name: vars(args)[name] for name in given})
+    """A checked copy of the settings, with each in the form in which it is saved."""
     check_args(args)
-    args.total_timesteps = math.ceil(args.total_timesteps)  # a float only so that 1e6 parses
+    args = replace(args, total_timesteps=math.ceil(args.total_timesteps))  # a float only so that 1e6 parses
     for name in "log_info", "wrappers":
-        if isinstance(vars(args)[name], str):  # a program may give a single one
-            vars(args)[name] = (vars(args)[name],)
-    if isinstance(args.env_kwargs, dict):
-        with np.printoptions(legacy="1.25"):  # a NumPy number then prints as a plain one
-            text, literal = json.dumps(args.env_kwargs, default=str), repr(args.env_kwargs)
-        args.env_kwargs = text if repr(json.loads(text)) == literal else literal  # JSON has no tuples
-
-    ours, saved = (plain_settings(each) | {"env_kwargs": env_keywords(each)} for each in (args, defaults))
-    for name in sorted(fixed & ours.keys()):
-        if ours[name] != saved[name]:
-            raise UsageError(f"{flag(name)} {ours[name]} conflicts with the saved run, which has {saved[name]}")
+        if isinstance(getattr(args, name), str):  # a program may give a single one
+            setattr(args, name, (getattr(args, name),))
     if taken_names := OWN_NAMES.intersection(args.log_info):
         raise UsageError(f"--log-info {min(taken_names)} would replace a metric of that name: rename it in a wrapper")
+    saved, fixed = saved_settings(vars(args))
+    before, keywords = replace(args, **saved), env_keywords(args)
+    if keywords and args.evaluate and args.env_id == before.env_id:
+        keywords = env_keywords(before) | keywords
+    text = json.dumps(keywords, default=str)
+    args.env_kwargs = text if json.loads(text) == keywords else repr(keywords)  # JSON has no tuples
+
+    ours, theirs = (plain_settings(each) | {"env_kwargs": env_keywords(each)} for each in (args, before))
+    for name in sorted(fixed):
+        if ours[name] != theirs[name]:
+            raise UsageError(f"{flag(name)} {ours[name]} conflicts with the saved run, which has {theirs[name]}")
     source = args.resume or args.evaluate
     if source and args.run_dir and folder_of(args.run_dir).resolve() != folder_of(source).resolve():
         raise UsageError("--resume and --evaluate write to the run's own folder: drop --run-dir, or use --init-from")
@@ -1615,14 +1699,15 @@ def settled(args: Args) -> Args:
         if Path(args.resume).expanduser().is_file() and Path(args.resume).name != "checkpoint.pt":
             raise UsageError("--resume goes on from the run's checkpoint.pt. For a new run, use --init-from")
         taken = read_checkpoint(args.resume)["global_step"]
-        if args.total_timesteps < min(defaults.total_timesteps, taken):
+        if args.total_timesteps < min(before.total_timesteps, taken):
             raise UsageError(f"--total-timesteps {args.total_timesteps} conflicts with the run's {taken} steps so far")
     return args
 
 
 def parse_args(argv: list[str]) -> Args:
     """tyro, with a saved run's settings as the defaults. A switch may also take True or False, as sweeps give it."""
-    switches = {flag(name) for name, value in vars(Args()).items() if isinstance(value, bool)}
+    usual = vars(Args())
+    switches = {flag(name) for name, value in usual.items() if isinstance(value, bool)}
     words: list[str] = []
     for word in argv:
         if words and words[-1].replace("_", "-") in switches and word.lower() in ("true", "false"):
@@ -1631,10 +1716,8 @@ def parse_args(argv: list[str]) -> Args:
         if name in switches and value.lower() in ("true", "false"):
             word = name if value.lower() == "true" else f"--no-{name[2:]}"
         words.append(word)
-    args = tyro.cli(Args, args=words)
-    args = tyro.cli(Args, args=words, default=saved_defaults(args)[0])
-    vars(args)["named"] = set(vars(args))  # nothing is left to fill in
-    return args
+    changed = {name: value for name, value in vars(tyro.cli(Args, args=words)).items() if value != usual[name]}
+    return tyro.cli(Args, args=words, default=Args(**changed))  # again, for a flag that was given its usual value
 
 
 def main() -> None:

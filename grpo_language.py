@@ -23,7 +23,7 @@ writes each turn's completion, and that `policy(turns)` gives the log-probabilit
 """
 
 import asyncio
-import importlib
+import importlib.util
 import inspect
 import json
 import math
@@ -47,7 +47,6 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field, fields, replace
 from decimal import Decimal
 from functools import lru_cache, partial
-from importlib.metadata import version
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -73,7 +72,7 @@ Message = dict[str, Any]  # its "role" and its "content"
 Row = dict[str, Any]  # a problem: its "prompt", and perhaps its "answer" and other columns
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, init=False)
 class Args:
     """Teach a language model a task with GRPO."""
 
@@ -150,13 +149,16 @@ class Args:
     wandb_entity: str | None = None
     """the wandb team for --track; by default your own"""
 
+    def __init__(self, **given: Any) -> None:
+        vars(self).update(completed(given))  # from the defaults, and from any saved run
+
 
 # ====================================================== Training ======================================================
 
 
 def train(args: Args, callback: Callable[[dict[str, float]], bool | None] | None = None) -> "Summary":
     """Train, resume or only evaluate a model. `callback` gets each metrics row, and ends the run with False."""
-    args = settled(args)  # checked, and completed from any saved run
+    args = settled(args)  # checked
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then takes Linux's huge pages, and faults far less
     with joined_processes(args), closing(make_task(args)) as task:
         seed_global_generators(args.seed)  # so that every process starts with the same adapter
@@ -454,7 +456,11 @@ class Policy(nn.Module):
         try:
             model, self.tokenizer, self.checksums = load_model(args)
         except Exception as error:
-            advice = '. Install the extra: pip install ".[language]"' if isinstance(error, ImportError) else ""
+            advice = (
+                ". Install what it needs: pip install transformers peft pandas pyarrow"
+                if isinstance(error, ImportError)
+                else ""
+            )
             raise UsageError(f"cannot load --model {args.model}: {error}{advice}") from None
         self.model = model.to(self.device).eval()  # with no dropout, which would make two passes differ
         self.context = getattr(model.config.get_text_config(), "max_position_embeddings", math.inf)
@@ -1452,7 +1458,7 @@ def evaluate_only(policy: Policy, task: Task, args: Args) -> Summary:
 
 # =================================================== The run folder ===================================================
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 CHECKPOINT_SECONDS = 60
 TIED = """Every group has tied for 10 iterations, so nothing can be learned: GRPO needs rewards that differ.
 Unless the task is solved, give answers or partial credit, or raise --temperature, --ent-coef or --max-new-tokens."""
@@ -1476,10 +1482,7 @@ class Run(ExitStack):
         self.wandb: Any = None
 
     def __enter__(self) -> "Run":
-        versions = {package: version(package) for package in ("torch", "gymnasium", "transformers", "peft")}
-        if "__file__" in globals():  # a report keeps the runs of an edited script apart from the original's
-            versions |= {"file": __file__, "checksum": f"{zlib.crc32(Path(__file__).read_bytes()):08x}"}
-        self.config = plain_settings(self.args) | {"script": SCRIPT, "env_id": self.task_name, "versions": versions}
+        self.config = config_of(self.args) | {"env_id": self.task_name}
         if is_first_process():
             self.open_folder()
         elif self.args.resume:
@@ -1508,14 +1511,12 @@ class Run(ExitStack):
 
     def lock(self) -> None:
         """The system drops this lock when the process ends, however it ends."""
+        self.folder.mkdir(parents=True, exist_ok=True)
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
             self.enter_context(filelock.FileLock(self.folder / ".lock", timeout=0, fallback_to_soft=False))
         except filelock.Timeout:
             raise UsageError(f"{self.folder} is in use by another process: wait for it, or stop it") from None
-        except OSError as error:
-            if not (self.folder.is_dir() and os.access(self.folder, os.W_OK)):
-                raise UsageError(f"cannot use {self.folder} as the run folder: {error}") from None
+        except OSError as error:  # some file systems have no locks
             print(f"{self.folder} cannot be locked ({error}), so start no second run in it", file=sys.stderr)
 
     def restore(self) -> None:
@@ -1598,7 +1599,7 @@ class Run(ExitStack):
             names = list(records[0].columns)
             cells = [[conversation(each), each.total_reward, *map(each.columns.get, names)] for each in records]
             table = sys.modules["wandb"].Table(["conversation", "reward", *names], cells)
-            self.tell_wandb("log", row | {"completions": table})
+            self.wandb.log(row | {"completions": table})
         if self.iteration % 5 == 1:
             say(f"  {conversation(records[0])} earns {records[0].total_reward:.2f}")
         is_stuck = row["charts/tied_groups"] == 1 and row.get("charts/exact") != 1
@@ -1622,8 +1623,8 @@ class Run(ExitStack):
                 file.write(json.dumps(summary, indent=2).encode())
             say(f"Model: {self.folder / 'model'}\nLearning curve: {self.draw_curve()}")
         show(records, "Evaluation")
-        mean_return = summary.get("eval_return_mean")
-        self.tell_wandb("log", {"global_step": self.global_step, "eval/episodic_return": mean_return})
+        if self.wandb:
+            self.wandb.log({"global_step": self.global_step, "eval/episodic_return": summary.get("eval_return_mean")})
         return summary
 
     def draw_curve(self) -> Path:
@@ -1665,20 +1666,10 @@ class Run(ExitStack):
 
     def finish_wandb(self, _: Any, error: BaseException | None, __: Any) -> None:
         status = getattr(error, "code", int(error is not None))
-        if status == 128 + signal.SIGTERM:
-            self.tell_wandb("mark_preempting")
-        self.tell_wandb("finish", status)
-
-    def tell_wandb(self, method: str, *arguments: Any) -> None:
-        """Everything is in the run folder too, so losing wandb only warns."""
-        try:
-            if self.wandb:
-                getattr(self.wandb, method)(*arguments)
-        except Exception as error:
-            self.wandb = None
-            print(f"Lost wandb ({error!r}). The run folder still gets everything", file=sys.stderr)
-            with suppress(Exception):
-                sys.modules["wandb"].teardown()  # or it would fail again at exit, with a traceback
+        with suppress(Exception):  # a signal to the whole job has stopped wandb's own process too
+            if status == 128 + signal.SIGTERM:
+                self.wandb.mark_preempting()
+            self.wandb.finish(status)
 
 
 # ===================================================== Saved runs =====================================================
@@ -1697,24 +1688,18 @@ def read_checkpoint(source: str | Path) -> dict[str, Any]:
         with zipfile.ZipFile(path) as archive:
             if archive.testzip():  # torch.load would not notice
                 raise zipfile.BadZipFile("a checksum is wrong")
-        checkpoint = torch.load(path, "cpu", weights_only=True)
+        saved = torch.load(path, "cpu", weights_only=True)
     except Exception as error:  # a damaged file fails in many ways
         raise UsageError(f"{path} is missing, cut short or damaged: {error!r:.200}") from None
-    if checkpoint.get("format_version", 0) > FORMAT_VERSION:
-        raise UsageError(f"{path} has a newer format than this script reads")
-    return upgraded(checkpoint)
+    return upgraded(saved)
 
 
 def upgraded(saved: dict[str, Any]) -> dict[str, Any]:
-    """The format that had no number in today's. A setting that a run lacks takes the value that it was trained with."""
-    if "script" in saved:
-        return saved
-    if "task" not in saved.get("settings", ()):
-        raise UsageError("that file was written by another program, such as ppo_pixels.py: open it with that one")
-    last = saved["rows"][-1]
-    progress = {"iteration": len(saved["rows"]), "global_step": last["global_step"], "wandb_id": saved["id"]}
-    progress["train_seconds"] = last["global_step"] / last["charts/SPS"]
-    return saved | progress | {"script": SCRIPT, "settings": saved["settings"] | {"demonstrations": False}}
+    if saved.get("format_version", 0) > FORMAT_VERSION:
+        raise UsageError("that run has a newer format than this script reads")
+    if saved.get("format_version", 0) < FORMAT_VERSION:
+        return companion("old_runs", "a run of an earlier release").upgraded(sys.modules[__name__], saved)
+    return saved
 
 
 def plain_settings(args: Args) -> dict[str, Any]:
@@ -1728,14 +1713,31 @@ def plain_settings(args: Args) -> dict[str, Any]:
     return json.loads(json.dumps({each.name: getattr(args, each.name) for each in fields(args)}, default=plain))
 
 
+def config_of(args: Args) -> dict[str, Any]:
+    """For config.json and wandb. By the checksum, a report keeps an edited script's runs apart from the original's."""
+    packages = "torch", "gymnasium", "transformers", "peft"
+    versions = {name: str(sys.modules[name].__version__) for name in packages if sys.modules.get(name)}
+    if "__file__" in globals():
+        versions |= {"file": __file__, "checksum": f"{zlib.crc32(Path(__file__).read_bytes()):08x}"}
+    return plain_settings(args) | {"script": SCRIPT, "versions": versions | {"format": FORMAT_VERSION}}
+
+
 def load_args(source: str | Path) -> Args:
-    """The settings of a run's folder, ready to train the same run again in a new folder."""
-    saved = read_checkpoint(source)
-    settings = saved["settings"] | {"run_dir": None, "cuda": False}
-    if saved["script"] != SCRIPT or settings.keys() - vars(Args()).keys():
+    """The settings of a run's folder, config.json or .pt file, ready to train the same run again in a new folder."""
+    if str(source).endswith(".json"):
+        config = json.loads(Path(source).expanduser().read_bytes())
+        script, version = config.pop("script"), config.pop("versions", {}).get("format", 0)
+        saved = upgraded({"format_version": version, "script": script, "settings": config})
+    else:
+        saved = read_checkpoint(source)
+    defaults = vars(Args())
+    settings = defaults | saved["settings"] | {"run_dir": None, "resume": None, "cuda": False}
+    if saved["script"] != SCRIPT or len(settings) > len(defaults):
         raise UsageError(f"{source} was written by {saved['script']}.py or an edited copy: open it with that file")
-    del settings["resume"]  # the rest then count as named
-    return Args(**settings | {"rewards": tuple(settings.get("rewards", ()))})
+    for name, value in settings.items():
+        if isinstance(defaults[name], tuple | Path):  # JSON has neither
+            settings[name] = type(defaults[name])(value)
+    return Args(**settings)
 
 
 # ============================================ Checks and the command line =============================================
@@ -1792,6 +1794,12 @@ def load_function(setting: str, name: str | Callable) -> Callable:
     return function
 
 
+def companion(name: str, purpose: str) -> Any:
+    if not importlib.util.find_spec(name):
+        raise UsageError(f"{purpose} needs {name}.py: copy it from single-file-rl into this script's folder")
+    return importlib.import_module(name)
+
+
 def json_object(text: str, setting: str) -> dict[str, Any]:
     try:
         return {**json.loads(text)}
@@ -1803,40 +1811,37 @@ def same_path(first: str | Path, second: str | Path) -> bool:
     return Path(first).expanduser().resolve() == Path(second).expanduser().resolve()
 
 
-def note_names(cls: type, **keywords: Any) -> Any:
-    """Makes each `Args` know which fields a program named. `dataclasses.replace` names all, which says nothing."""
-    args: Any = object.__new__(cls)
-    args.named = set(keywords) if len(keywords) < len(fields(cls)) else set()
-    return args
-
-
-Args.__new__ = note_names  # type: ignore[method-assign]
-
-
-def saved_defaults(args: Args) -> tuple[Args, set[str]]:
-    """The defaults that --resume or --evaluate brings, and the names of those that must not change."""
+def saved_settings(given: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
+    """The settings that --resume or --evaluate brings, and the names of those that must not change."""
     free = {"cuda", "piece_tokens", "run_dir", "eval_episodes", "model"}  # the model is known by its weights
-    if args.resume:
-        free |= {"resume", "iterations", "track", "wandb_project_name", "wandb_entity"}
-        return load_args(args.resume), vars(args).keys() - free
-    if args.evaluate:
+    if given.get("resume"):
+        saved = vars(load_args(given["resume"]))
+        return saved, saved.keys() - free - {"resume", "iterations", "track", "wandb_project_name", "wandb_entity"}
+    if given.get("evaluate"):
+        saved = vars(load_args(given["evaluate"]))
         free |= {"evaluate", "task", "test_file", "rewards", "env_id", "env_kwargs", "seed"}
-        free |= {"max_new_tokens", "max_turns", "dtype"}
-        return load_args(args.evaluate), vars(args).keys() - free
-    return Args(), set()
+        return saved, saved.keys() - free - {"max_new_tokens", "max_turns", "dtype"}
+    return {}, set()
+
+
+def completed(given: dict[str, Any]) -> dict[str, Any]:
+    """Every setting: as it is given, or else as a saved run has it, or else its default."""
+    if os.getcwd() not in sys.path:  # where a user's own modules are
+        sys.path.append(os.getcwd())
+    defaults = {x.name: x.default_factory() if callable(x.default_factory) else x.default for x in fields(Args)}
+    if unknown := given.keys() - defaults.keys():
+        raise TypeError(f"Args has no setting {min(unknown)}")
+    if len(given) < len(defaults):  # a whole set must outlive any run that it names
+        defaults |= saved_settings(given)[0]
+    return defaults | given
 
 
 def settled(args: Args) -> Args:
-    """Checked settings, in which those that a program left out come from the saved run, if there is one."""
-    if os.getcwd() not in sys.path:  # where a user's own modules are
-        sys.path.append(os.getcwd())
-    defaults, fixed = saved_defaults(args)
-    usual, named = vars(Args()), vars(args)["named"]
-    given = [each.name for each in fields(args) if each.name in named or vars(args)[each.name] != usual[each.name]]
-    args = replace(defaults, **{name: vars(args)[name] for name in given})
+    """A checked copy of the settings, with each in the form in which it is saved."""
     check_args(args)
-    args.rewards = tuple(np.atleast_1d(args.rewards).tolist())  # a program may give just one
-
+    args = replace(args, rewards=tuple(np.atleast_1d(args.rewards).tolist()))  # a program may give just one
+    inherited, fixed = saved_settings(vars(args))
+    defaults = replace(args, **inherited)
     ours, saved = plain_settings(args), plain_settings(defaults)
     for name in sorted(fixed & ours.keys()):
         if ours[name] != saved[name]:
@@ -1861,7 +1866,8 @@ def settled(args: Args) -> Args:
 
 def parse_args(argv: list[str]) -> Args:
     """tyro, with a saved run's settings as the defaults. A switch may also take True or False, as sweeps give it."""
-    switches = {flag(name) for name, value in vars(Args()).items() if isinstance(value, bool)}
+    usual = vars(Args())
+    switches = {flag(name) for name, value in usual.items() if isinstance(value, bool)}
     words: list[str] = []
     for word in argv:
         if words and words[-1].replace("_", "-") in switches and word.lower() in ("true", "false"):
@@ -1870,10 +1876,8 @@ def parse_args(argv: list[str]) -> Args:
         if name in switches and value.lower() in ("true", "false"):
             word = name if value.lower() == "true" else f"--no-{name[2:]}"
         words.append(word)
-    args = tyro.cli(Args, args=words)
-    args = tyro.cli(Args, args=words, default=saved_defaults(args)[0])
-    vars(args)["named"] = set(vars(args))  # nothing is left to fill in
-    return args
+    changed = {name: value for name, value in vars(tyro.cli(Args, args=words)).items() if value != usual[name]}
+    return tyro.cli(Args, args=words, default=Args(**changed))  # again, for a flag that was given its usual value
 
 
 def main() -> None:

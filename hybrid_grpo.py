@@ -25,6 +25,7 @@ leaves a folder with its agent, metrics.jsonl and curve.png. Training samples ac
 import ast
 import copy
 import gc
+import importlib.util
 import itertools
 import json
 import math
@@ -43,7 +44,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, fields, replace
 from functools import cache, partial
-from importlib.metadata import version
 from pathlib import Path
 from types import BuiltinMethodType, CellType, FunctionType
 from typing import Annotated, Any, Literal, NamedTuple
@@ -63,7 +63,7 @@ from tqdm import tqdm
 SCRIPT = "hybrid_grpo"
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, init=False)
 class Args:
     """Train a Hybrid GRPO agent, on an env whose simulator can be copied."""
 
@@ -129,7 +129,7 @@ class Args:
     noise_steps: int = 8
     """at first, a quarter of the envs keep their noise for this many steps, to find rare rewards; 1 for none"""
     hold_noise: bool = True
-    """let the noise in Box actions fall no lower than its initial size times the share of the run left"""
+    """let the noise in Box actions fall no lower than its initial size times the pace, which falls to 0"""
     bound_coef: float = 0.1
     """weight of the penalty on Box actions whose mean is out of bounds; 0 for none"""
     explore_coef: float = 0.1
@@ -189,13 +189,16 @@ class Args:
     wandb_entity: str | None = None
     """the wandb team for --track; by default your own"""
 
+    def __init__(self, **given: Any) -> None:
+        vars(self).update(completed(given))  # from the defaults, and from any saved run
+
 
 # ====================================================== Training ======================================================
 
 
 def train(args: Args, callback: Callable[[dict[str, float]], bool | None] | None = None) -> "Summary":
     """Train, resume or only evaluate an agent. `callback` gets each metrics row, and ends the run with False."""
-    args = settled(args)  # checked, and completed from any saved run
+    args = settled(args)  # checked
     with seeded(args.seed):
         if args.evaluate:
             return evaluate_saved(args)
@@ -203,7 +206,7 @@ def train(args: Args, callback: Callable[[dict[str, float]], bool | None] | None
         groups = [{"params": agent.actor.parameters()}, {"params": agent.critic.parameters()}]  # a rate for each
         optimizer = Soap(groups, args.learning_rate, args.soap_dim)  # addition, in place of Adam
         saved = {"agent": agent, "optimizer": optimizer}  # what a checkpoint holds
-        window, noise = Window(args), HeldNoise(agent.actor, args)  # additions
+        window = Window(args)  # addition
 
         with closing(make_envs(args)) as envs, Run(args, callback, **saved) as run:
             rollouts = collect_rollouts(envs, agent, args, run.global_step)
@@ -213,7 +216,7 @@ def train(args: Args, callback: Callable[[dict[str, float]], bool | None] | None
                     for group in optimizer.param_groups:
                         group["lr"] = run.pace() * args.learning_rate  # the pace falls from 1 to 0
                 steer_rate(optimizer, kl, run.pace(), args)  # addition
-                noise.hold(run.global_step)  # addition
+                hold_noise(agent.actor, run.pace(), args)  # addition
 
                 rollout = newest = next(rollouts)
                 rollout = window.extend(rollout)  # addition
@@ -383,7 +386,7 @@ def group_advantages(deltas: np.ndarray, taken: np.ndarray) -> np.ndarray:
 def critic_unit(agent: "Agent", returns: np.ndarray, rewards: np.ndarray, args: Args) -> float:
     """The reward that the critic calls 1: the running spread of its targets, which keeps them near 1 in any task."""
     if args.norm_reward:
-        with refocusing(agent, args):  # addition
+        with refocusing_critic(agent, args):  # addition
             agent.return_moments.update(returns)
             agent.return_moments.std.clamp_(min=1e-4 * np.abs(rewards).mean())  # if returns tie, it is only rounding
     return float(agent.return_moments.std)
@@ -570,31 +573,37 @@ def fit_critic_first(agent: "Agent", optimizer: torch.optim.Optimizer, rollout: 
 
 @contextmanager
 def refocusing(agent: "Agent", args: Args) -> Iterator[None]:
-    """Lets the normalisers forget, while the networks' outer layers make up for whatever moves within the block.
+    """Lets the observations' statistics forget. The first layers make up for their move, so that no output changes.
 
-    Early play strays far and costs much. Scaled for ever by that, all that a good policy meets would look alike.
+    Early play strays far. Scaled for ever by that, all the states that a good policy meets would look alike.
     """
-    inputs, outputs = agent.observation_moments, agent.return_moments
-    old_inputs, old_unit = copy.deepcopy(inputs), float(outputs.std)
-    layers = {linear_layers(network)[0] for network in (agent.actor, agent.critic)}
-    fits = all(layer.in_features == len(inputs.mean) and layer.bias is not None for layer in layers)  # an edit may not
-    adjusts_inputs = args.refocus and args.norm_obs and fits and inputs.count > 0
-    if adjusts_inputs:
-        inputs.count.clamp_(max=5000)
-    if args.refocus:
-        outputs.count.clamp_(max=40_000)
+    moments, layers = agent.observation_moments, {linear_layers(agent.actor)[0], linear_layers(agent.critic)[0]}
+    fits = all(layer.in_features == len(moments.mean) and layer.bias is not None for layer in layers)  # an edit may not
+    if not (args.refocus and args.norm_obs and fits and moments.count > 0):
+        yield
+        return
+    old = copy.deepcopy(moments)
+    moments.count.clamp_(max=5000)  # the past counts for this many steps at most
     yield
 
-    if adjusts_inputs:
-        size = len(inputs.mean) - agent.mask_dim
-        low, high = (old_inputs.standardize(inputs.mean + sign * inputs.std)[:size].float() for sign in (-1, 1))
-        stretch = ((high - low) / 2).where(old_inputs.varies()[:size], 1)  # a constant keeps its untrained weights
-        for layer in layers:  # what now reads -1 and 1 used to read `low` and `high`
-            layer.bias.data += layer.weight.data[:, :size] @ (high + low) / 2
-            layer.weight.data[:, :size] *= stretch
+    size = len(moments.mean) - agent.mask_dim  # a mask is not standardised
+    low, high = (old.standardize(moments.mean + sign * moments.std)[:size].float() for sign in (-1, 1))
+    stretch = ((high - low) / 2).where(old.varies()[:size], 1)  # a constant keeps its untrained weights
+    for layer in layers:  # what now reads -1 and 1 used to read `low` and `high`
+        layer.bias.data += layer.weight.data[:, :size] @ (high + low) / 2
+        layer.weight.data[:, :size] *= stretch
+
+
+@contextmanager
+def refocusing_critic(agent: "Agent", args: Args) -> Iterator[None]:
+    """Likewise, lets the critic's unit forget the wild returns of early play. Its last layer keeps every value."""
+    old_unit = float(agent.return_moments.std)
+    if args.refocus:
+        agent.return_moments.count.clamp_(max=40_000)
+    yield
     if args.refocus:
         for parameter in linear_layers(agent.critic)[-1].parameters():
-            parameter.data *= old_unit / float(outputs.std)
+            parameter.data *= old_unit / float(agent.return_moments.std)
 
 
 def linear_layers(network: nn.Module) -> list[nn.Linear]:
@@ -623,25 +632,15 @@ def steer_rate(optimizer: torch.optim.Optimizer, kl: float, pace: float, args: A
         actor["lr"] = actor["gain"] * critic["lr"]
 
 
-class HeldNoise:
+def hold_noise(actor: nn.Module, pace: float, args: Args) -> None:
     """Keeps up the search for something better, which less noise would end, although less noise pays at once.
 
-    The mean of log_std has a floor that sinks over the run. An agent that arrives below it is not lifted.
+    The noise in Box actions is kept at or above its initial size times the pace, as a geometric mean over their parts.
     """
-
-    def __init__(self, actor: nn.Module, args: Args) -> None:
-        self.log_std, self.args = getattr(actor, "log_std", None), args
-        self.last_level = -math.inf  # so the first call lifts nothing
-
-    def hold(self, global_step: int) -> None:
-        if self.args.hold_noise and isinstance(self.log_std, Tensor):
-            start = -0.5 * math.log(len(self.log_std)) if self.args.init_log_std is None else self.args.init_log_std
-            remaining = 1 - global_step / self.args.total_timesteps
-            floor = min(start + math.log(remaining), self.last_level)
-            shortfall = floor - self.log_std.mean().item()
-            if shortfall > 0:
-                self.log_std.data += shortfall
-            self.last_level = self.log_std.mean().item()
+    log_std = getattr(actor, "log_std", None)
+    if args.hold_noise and isinstance(log_std, Tensor):
+        initial = -0.5 * math.log(len(log_std)) if args.init_log_std is None else args.init_log_std
+        log_std.data += max(0, initial + math.log(pace) - log_std.mean().item())
 
 
 def repeat_noise(actions: Tensor, policy: Any, t: int, first_step: int, args: Args) -> None:
@@ -652,16 +651,17 @@ def repeat_noise(actions: Tensor, policy: Any, t: int, first_step: int, args: Ar
     """
     if args.noise_steps > 1 and first_step < min(25_000, args.total_timesteps / 4):
         (seed,) = make_seeds("training", 1, args.seed, first_step, 1)
-        with seeded(seed + t // args.noise_steps):
+        with torch.random.fork_rng(devices=[]):  # leaves the other envs' random numbers as they were
+            torch.default_generator.manual_seed(seed + t // args.noise_steps)
             actions[3::4] = policy.sample()[3::4]
 
 
 def exploration_loss(actor: Any, policy: Any, pace: float, args: Args) -> Tensor | float:
     """Keeps a policy from a mistake that no advantage would undo, because no sample would try anything else."""
     if isinstance(policy, Gaussian):  # far past a bound, every sample is clipped to the same action
-        bounded = (actor.high - actor.low).flatten() < 1e18  # as `GaussianActor` has it
-        excess = (policy.mean.abs() - 1).relu()
-        return args.bound_coef * (bounded * excess.square()).sum(-1).mean()
+        low, high = (actor.in_policy_units(bound) for bound in (actor.low, actor.high))
+        excess = policy.mean - policy.mean.clamp(low, high)
+        return args.bound_coef * excess.square().sum(-1).mean()
     if isinstance(policy, Categorical):  # an option that was poor at first may become the best
         return -args.explore_coef * pace * policy.entropy()
     return 0.0
@@ -730,7 +730,8 @@ class Agent(nn.Module):
 
     def __init__(self, env: gym.Env, args: Args) -> None:
         super().__init__()
-        self.observation_space, self.action_space, self.layout = env.observation_space, env.action_space, layout(env)
+        self.observation_space, self.action_space = env.observation_space, env.action_space
+        self.spaces = describe_spaces(env)
         self.norm_obs, self.strict = args.norm_obs, args.check_env
         self.mask_dim = mask_size(env.action_space, args)
         obs_dim = gym.spaces.flatdim(env.observation_space) + self.mask_dim  # a mask travels at an observation's end
@@ -836,8 +837,8 @@ class GaussianActor(nn.Module):
         bounded = (low > -1e18) & (high < 1e18)
         nearest = np.clip(0, low, high)
         low, high = np.where(bounded, low, nearest - 1), np.where(bounded, high, nearest + 1)
-        self.centre = nn.Buffer(torch.tensor((high + low) / 2), persistent=False)  # these are the env's, so not saved
-        self.radius = nn.Buffer(torch.tensor((high - low) / 2), persistent=False)
+        self.centre = nn.Buffer(torch.tensor((high + low) / 2))  # saved, since imitation sets a scale of its own
+        self.radius = nn.Buffer(torch.tensor((high - low) / 2))
         self.low = nn.Buffer(torch.tensor(space.low), persistent=False)
         self.high = nn.Buffer(torch.tensor(space.high), persistent=False)
 
@@ -848,6 +849,9 @@ class GaussianActor(nn.Module):
         """Stretch [-1, 1] over the env's bounds, and clip. The update needs the action as sampled, not this one."""
         scaled = self.centre + self.radius * actions.reshape(actions.shape[:-1] + self.space.shape)
         return scaled.to(self.low.dtype).clamp(self.low, self.high)
+
+    def in_policy_units(self, action: Tensor) -> Tensor:
+        return ((action - self.centre) / self.radius.clamp(min=1e-300)).flatten().float()
 
 
 class Categorical(NamedTuple):
@@ -954,9 +958,10 @@ def make_env(args: Args, **keywords: Any) -> gym.Env:
 
 def open_env(args: Args, **keywords: Any) -> gym.Env:
     """The env as it is registered. A mistake in the command gets a message, and a bug in the env its traceback."""
-    import mujoco  # which would repeat, for every copy, that Gymnasium's own models use the deprecated `settotalmass`
+    with suppress(ImportError):
+        import mujoco  # which would repeat, for every copy, that Gymnasium's models use the deprecated `settotalmass`
 
-    mujoco.set_mju_user_warning(lambda text: "settotalmass" in text or print("MuJoCo:", text, file=sys.stderr))
+        mujoco.set_mju_user_warning(lambda text: "settotalmass" in text or print("MuJoCo:", text, file=sys.stderr))
     try:
         return gym.make(args.env_id, **env_keywords(args) | keywords)
     except (gym.error.Error, ImportError, TypeError) as error:
@@ -974,17 +979,13 @@ def make_envs(args: Args) -> gym.vector.VectorEnv:
     if args.num_samples > 1:
         check_copying(args)
     seeds = make_seeds("training", args.num_envs, args.seed)
-    copies = [partial(make_copy, args, seed, os.getpid()) for seed in seeds]
-    return AsyncEnvs(copies, daemon=False) if args.vectorization == "async" else gym.vector.SyncVectorEnv(copies)
+    copies = [partial(make_copy, args, seed) for seed in seeds]
+    if args.vectorization == "sync":
+        return gym.vector.SyncVectorEnv(copies)
+    return companion("vector_envs", "this --vectorization").make_envs(sys.modules[__name__], args, copies)
 
 
-def make_copy(args: Args, seed: int, trainer: int) -> gym.Env:
-    """One of training's envs. A worker leaves a signal to the whole job for the trainer to answer."""
-    worker = os.getpid()
-    if worker != trainer:
-        vars(sys.modules[RunError.__module__])["RunError"] = RunError  # under spawn, it could not be pickled otherwise
-        for number in signal.SIGINT, signal.SIGTERM:
-            signal.signal(number, lambda *_: os.getpid() == worker or os._exit(1))  # a process that its env starts ends
+def make_copy(args: Args, seed: int) -> gym.Env:
     with seeded(seed):  # for an env that draws something, such as its layout, as it is built
         return TryActions(FlatEnv(make_env(args), args), args.num_samples)
 
@@ -1013,8 +1014,6 @@ class FlatEnv(gym.Wrapper):
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
         observation, reward, terminated, truncated, info = self.env.step(action)
-        if np.asarray(reward).size != 1:
-            raise RunError(f"the env paid {reward}, but a reward must be one number: weigh its parts in a wrapper")
         flat = self.observe(observation, info, terminated, truncated)
         return flat, np.asarray(reward).item(), bool(terminated), bool(truncated), logged(info, self.args)
 
@@ -1075,21 +1074,6 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
-class AsyncEnvs(gym.vector.AsyncVectorEnv):
-    def close_extras(self, *_: Any, **__: Any) -> None:
-        """Gymnasium's own waits for every worker's answer, and so for ever if one has died."""
-        for pipe in filter(None, self.parent_pipes):
-            with suppress(OSError):
-                pipe.send(("close", None))
-        deadline, self.closed = time.monotonic() + 10, True
-        for worker in self.processes:
-            worker.join(max(0, deadline - time.monotonic()))
-            worker.kill()
-        statuses = [worker.exitcode for worker in self.processes if worker.exitcode]
-        if statuses and isinstance(sys.exception(), EOFError | ConnectionError):
-            raise RunError(f"an env's worker process died, with status {statuses[0]}")
-
-
 # What a copy of the simulator shares with the original, because a step leaves it alone. P is toy text's transitions.
 IMMUTABLE = {type(None), bool, int, float, str, np.float32, np.float64, np.int64}
 TABLES = {"P", "metadata", "observation_structure", "_saved_kwargs", "_ezpickle_args", "_ezpickle_kwargs"}
@@ -1107,8 +1091,6 @@ def swap_in_copies(env: gym.Env, memo: dict[int, Any], spares: dict[tuple, Any],
     `copy.deepcopy(env)` would silently give a fresh MuJoCo env, so attributes are copied one by one. `memo` is
     deepcopy's: it keeps two references to one object that way. What is slow to build is kept in `spares`.
     """
-    import mujoco
-
     real, state = vars(env), vars(env).copy()
     restore.callback(setattr, env, "__dict__", real)
     env.__dict__, memo[id(env)] = state, env
@@ -1125,7 +1107,7 @@ def swap_in_copies(env: gym.Env, memo: dict[int, Any], spares: dict[tuple, Any],
             while type(value) in (gym.wrappers.PassiveEnvChecker, gym.wrappers.OrderEnforcing):
                 state[name] = value = vars(value)["env"]  # these two only check, and the real env has passed them
             swap_in_copies(value, memo, spares, restore)
-        elif kind in (np.random.Generator, mujoco.MjData):
+        elif kind is np.random.Generator or kind.__name__ == "MjData":
             key = len(memo), name, id(getattr(value, "model", None))
             if key not in spares:
                 spares[key] = copy.deepcopy(value) if kind is np.random.Generator else copy.copy(value)
@@ -1133,7 +1115,7 @@ def swap_in_copies(env: gym.Env, memo: dict[int, Any], spares: dict[tuple, Any],
             if kind is np.random.Generator:
                 spare.bit_generator.state = value.bit_generator.state  # all K actions meet the same luck
             else:
-                mujoco.mj_copyData(spare, value.model, value)  # qpos and qvel alone are not exact on Ant
+                sys.modules["mujoco"].mj_copyData(spare, value.model, value)  # qpos and qvel alone are not exact on Ant
         else:
             state[name] = copy.deepcopy(value, memo)
 
@@ -1288,19 +1270,32 @@ def show(agent: Agent, args: Args, summary: Summary) -> Path | None:
     return video
 
 
-def review(returns: list[float], score: float) -> str:
+def review(returns: list[float], score: float, score_error: float) -> str:
     """The return over the first and the last tenth of training, and any cause for doubt."""
     if len(returns) < 4:
         return "Training: too few episodes ended to show a trend"
     size = max(2, len(returns) // 10)
-    start, end = sum(returns[:size]) / size, sum(returns[-size:]) / size
-    noise = 2 * np.std(np.diff(returns[len(returns) // 2 :])) / math.sqrt(size)  # two standard errors of end - start
+    stretches = np.convolve(returns, np.ones(size) / size, "valid")  # the means of `size` neighbours
+    start, best, end = stretches[0], stretches.max(), stretches[-1]
+    error = np.std(np.diff(returns[len(returns) // 2 :])) / math.sqrt(size)  # of a difference between two stretches
+    margin = min(abs(best), np.ptp(stretches)) / 4  # a smaller gap does not matter, however sure it is
     text = f"Training: return {digits(start)} at the start, {digits(end)} at the end"
-    if score < end - max(noise, abs(end) / 4, (end - start) / 4):
-        return f"{text}\nThe evaluation is far below the return in training: see docs/not-learning.md"
-    if end - start <= noise:
-        return f"{text}\nThe return has not risen beyond its noise: see docs/not-learning.md"
+    if best - end > max(margin, 4 * error):
+        return f"{text}\nThe return has fallen from {digits(best)}: lower --learning-rate, or use --eval-every"
+    if end - score > max(margin, 3 * math.hypot(error, score_error)):
+        return f"{text}\nThe evaluation is far below the return in training: compare with --no-eval-deterministic"
+    if end - start <= 2 * error:
+        return f"{text}\nThe return has not risen beyond its noise: if it is poor, shape the reward or train longer"
     return text
+
+
+def compare_with_start(start: str | Path, summary: Summary, args: Args) -> None:
+    """Score the trained agent that this run started from on the same episodes, and name it if it is clearly better."""
+    agent = make_agent(replace(args, init_from=str(start), resume=None))
+    returns = [episode["episodic_return"] for episode in evaluate(agent, args)]
+    error = math.hypot(np.std(returns), summary["eval_return_std"]) / math.sqrt(len(returns))
+    if np.mean(returns) - summary["eval_return_mean"] > 2 * error + 1e-6 * abs(returns[0]):
+        say(f"The run has ended below its start. The better agent, which scores {digits(np.mean(returns))}, is {start}")
 
 
 def say(text: str) -> None:
@@ -1346,8 +1341,9 @@ def evaluate_saved(args: Args) -> Summary:
 
 # =================================================== The run folder ===================================================
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 CHECKPOINT_SECONDS = 5
+PROGRESS = "global_step", "train_seconds", "first_step", "rise", "best_return", "wandb_id"  # what `Run` saves of itself
 
 
 class Run(ExitStack):
@@ -1359,19 +1355,13 @@ class Run(ExitStack):
         name = re.sub(r"[^\w.-]", "-", f"{args.env_id[:80]}__{args.exp_name[:30]}__{args.seed}")
         new_folder = f"runs/{name}__{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
         self.folder = folder_of(args.resume) if args.resume else Path(args.run_dir or new_folder).expanduser()
-        self.global_step, self.seconds, self.saved_at, self.best_return = 0, 0.0, -math.inf, -math.inf
-        self.ended_early, self.wandb_id = False, None
-        # A trained agent first only plays, for two horizons, so that the size of its returns is known.
-        wait = min(2 * args.num_envs / (1.001 - args.gamma), args.total_timesteps / 2)
-        self.eases_in_from: float | None = wait if args.init_from else None
-        self.amounts: set[str] = set()
+        self.global_step, self.train_seconds, self.saved_at, self.best_return = 0, 0.0, -math.inf, -math.inf
+        self.first_step, self.rise = 0, 0.0 if args.init_from else 1.0  # see `pace`
+        self.ended_early, self.wandb_id, self.config = False, None, config_of(args)
+        self.amounts: set[str] = set()  # see `means`
         self.wandb: Any = None
 
     def __enter__(self) -> "Run":
-        versions = {package: version(package) for package in ("torch", "gymnasium", "mujoco", "numpy")}
-        if "__file__" in globals():  # a report keeps the runs of an edited script apart from the original's
-            versions |= {"file": __file__, "checksum": f"{zlib.crc32(Path(__file__).read_bytes()):08x}"}
-        self.config = plain_settings(self.args) | {"script": SCRIPT, "versions": versions}
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
             self.lock()
@@ -1385,19 +1375,17 @@ class Run(ExitStack):
         say(f"Run folder: {self.folder}")
         self.push(self.say_how_to_resume)
         bar = tqdm(initial=self.global_step, total=self.args.total_timesteps, unit="step", disable=None)
-        self.bar, self.started = self.enter_context(bar), time.monotonic() - self.seconds
+        self.bar, self.started = self.enter_context(bar), time.monotonic() - self.train_seconds
         return self
 
     def lock(self) -> None:
         """The system drops this lock when the process ends, however it ends."""
+        self.folder.mkdir(parents=True, exist_ok=True)
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
             self.enter_context(filelock.FileLock(self.folder / ".lock", timeout=0, fallback_to_soft=False))
         except filelock.Timeout:
             raise UsageError(f"{self.folder} is in use by another process: wait for it, or stop it") from None
-        except OSError as error:
-            if not (self.folder.is_dir() and os.access(self.folder, os.W_OK)):
-                raise UsageError(f"cannot use {self.folder} as the run folder: {error}") from None
+        except OSError as error:  # some file systems have no locks
             print(f"{self.folder} cannot be locked ({error}), so start no second run in it", file=sys.stderr)
 
     def restore(self) -> None:
@@ -1405,10 +1393,8 @@ class Run(ExitStack):
         if others := {name for name in saved if isinstance(saved[name], dict)} - {"settings", *self.parts}:
             raise UsageError(f"resuming here would lose the run's {min(others)}: use the program that began it")
         for name in self.parts.keys() & saved.keys():
-            self.parts[name].load_state_dict(saved[name])
-        self.global_step, self.seconds, self.wandb_id = saved["global_step"], saved["train_seconds"], saved["wandb_id"]
-        planned = saved["settings"]["total_timesteps"]
-        self.eases_in_from = self.global_step if self.args.total_timesteps > planned else saved.get("eases_in_from")
+            self.parts[name].load_state_dict(self.parts[name].state_dict() | saved[name])  # it may have gained entries
+        vars(self).update({name: saved[name] for name in PROGRESS})
         if self.args.eval_every and (self.folder / "best.pt").exists():  # scored anew, as the flags may have changed
             best = make_agent(replace(self.args, evaluate=str(self.folder / "best.pt")))
             self.best_return = means(evaluate(best, self.args, "choosing"), self.amounts)["episodic_return"]
@@ -1417,8 +1403,12 @@ class Run(ExitStack):
         with self.replacing("metrics.jsonl") as file:
             file.writelines(f"{json.dumps(row)}\n".encode() for row in kept)
         if not self.is_over():
-            if self.global_step >= planned or (self.folder / "summary.json").exists():
+            is_longer = self.args.total_timesteps > saved["settings"]["total_timesteps"]
+            if is_longer:
+                self.first_step, self.rise = self.global_step, 0.0
+            if is_longer or (self.folder / "summary.json").exists():
                 self.save(f"finished-{self.global_step}.pt")
+            self.save()  # with any new length, which a stop in the first seconds would lose
             (self.folder / "summary.json").unlink(missing_ok=True)
 
     def read_rows(self) -> Iterator[dict[str, float]]:
@@ -1440,30 +1430,34 @@ class Run(ExitStack):
         if not all(tensor.isfinite().all() for tensor in self.agent.state_dict().values()):
             raise RunError(f"NaN or infinite weight at step {self.global_step}")
         state = {"format_version": FORMAT_VERSION, "script": SCRIPT, "settings": plain_settings(self.args)}
-        state |= {"global_step": self.global_step, "train_seconds": self.seconds, "best_return": self.best_return}
-        state |= {"wandb_id": self.wandb_id, "eases_in_from": self.eases_in_from, "random_state": torch.get_rng_state()}
-        state |= {"answers": answers(self.agent), **self.agent.layout}
+        state |= {"spaces": self.agent.spaces, "answers": answers(self.agent), "random_state": torch.get_rng_state()}
+        state |= {key: getattr(self, key) for key in PROGRESS}
         state |= {key: part.state_dict() for key, part in self.parts.items()}
         with self.replacing(name) as file:
             torch.save(tree_map_only(Tensor, Tensor.cpu, state), file)
         with self.replacing("config.json") as file:
             file.write(json.dumps(self.config, indent=2).encode())
-        self.saved_at = self.seconds
+        self.saved_at = self.train_seconds
 
     def is_over(self) -> bool:
         return self.ended_early or self.global_step >= self.args.total_timesteps
 
     def pace(self) -> float:
-        """Falls from 1 to 0 over the run. For a trained agent, which full steps would undo, it first rises from 0."""
-        total, start = self.args.total_timesteps, self.eases_in_from
-        rise = 1.0 if start is None else max(0, self.global_step + 1 - start) / (total - start)
-        return min(rise, 1 - self.global_step / total)
+        """Falls from 1 to 0 over the run, or over its extension. It scales the learning rate and the exploration.
+
+        Full steps would undo a trained agent, so its pace is also held under `rise`, which grows as it plays.
+        """
+        left = 1 - (self.global_step - self.first_step) / (self.args.total_timesteps - self.first_step)
+        return min(left, 0.01 + self.rise)
 
     def record(self, steps: int, episodes: list[dict[str, float]], metrics: dict[str, Any]) -> None:
         """Close an iteration: log it, and evaluate or save if it is time to."""
         self.global_step += steps
-        self.seconds = time.monotonic() - self.started
-        row = {"global_step": self.global_step, "charts/SPS": self.global_step / self.seconds}
+        self.rise += len(episodes) / 200 + steps / 20_000
+        if self.rise < 1:  # the first surprises of a changed task would make all later advantages look small
+            self.agent.advantage_moments.count.zero_()
+        self.train_seconds = time.monotonic() - self.started
+        row = {"global_step": self.global_step, "charts/SPS": self.global_step / self.train_seconds}
         row["charts/learning_rate"] = self.parts["optimizer"].param_groups[0]["lr"]
         row |= {f"charts/{key}": mean for key, mean in means(episodes, self.amounts).items()}
         row = {name: value.item() if hasattr(value, "item") else value for name, value in (row | metrics).items()}
@@ -1478,16 +1472,18 @@ class Run(ExitStack):
         finally:  # an evaluation that fails or is stopped costs no training
             with open(self.folder / "metrics.jsonl", "a", encoding="utf-8") as file:
                 print(json.dumps(row), file=file)
-            if evaluates or self.seconds - self.saved_at > CHECKPOINT_SECONDS:
+            if evaluates or self.train_seconds - self.saved_at > CHECKPOINT_SECONDS:
                 self.save()
 
-        self.tell_wandb("log", row)
-        if "charts/episodic_return" in row:
+        if self.wandb:
+            self.wandb.log(row)
+        if episodes:
             self.bar.set_description_str(f"return {digits(row['charts/episodic_return'])}", refresh=False)
         if "charts/reward_per_step" in row:
             self.bar.set_postfix_str(f"reward per step {digits(row['charts/reward_per_step'])}", refresh=False)
         self.bar.update(min(self.global_step, self.bar.total) - self.bar.n)
-        self.ended_early = self.on_row is not None and self.on_row(row) in (False,)  # NumPy's False too, but not None
+        answer = self.on_row(row) if self.on_row else None
+        self.ended_early = answer is not None and not answer
 
     def keep_if_best(self) -> dict[str, float]:
         """On episodes of their own: those of the final score would flatter an agent that was chosen on them."""
@@ -1495,7 +1491,7 @@ class Run(ExitStack):
         if scores["episodic_return"] >= self.best_return:
             self.best_return = scores["episodic_return"]
             self.save("best.pt")
-        self.started = time.monotonic() - self.seconds  # this was not training time
+        self.started = time.monotonic() - self.train_seconds  # this was not training time
         return {f"eval/{key}": mean for key, mean in scores.items()}
 
     def finish(self) -> Summary:
@@ -1505,17 +1501,19 @@ class Run(ExitStack):
             self.keep_if_best()
         say(f"Learning curve: {self.draw_curve()}")
         summary = score(self.agent, self.args, self.folder, self.amounts)
-        summary |= {"global_step": self.global_step, "train_seconds": self.seconds}
+        summary |= {"global_step": self.global_step, "train_seconds": self.train_seconds}
         with self.replacing("summary.json") as file:
             file.write(json.dumps(summary, indent=2).encode())
         returns = [row["charts/episodic_return"] for row in self.read_rows() if "charts/episodic_return" in row]
-        say(review(returns, summary["eval_return_mean"]))
+        say(review(returns, summary["eval_return_mean"], summary["eval_return_std"] / self.args.eval_episodes**0.5))
+        if start := self.folder / f"finished-{self.first_step}.pt" if self.first_step else self.args.init_from:
+            with suppress(UsageError):  # it may have been deleted since
+                compare_with_start(start, summary, self.args)
         video = show(self.agent, self.args, summary)
-        row: dict[str, Any] = {"global_step": self.global_step, "eval/episodic_return": summary["eval_return_mean"]}
-        row |= {f"eval/{key}": summary.get(f"eval_{key}_mean") for key in self.args.log_info}
-        if self.wandb and video:
-            row["video"] = sys.modules["wandb"].Video(str(video), format="gif")
-        self.tell_wandb("log", row)
+        if self.wandb:
+            row = {f"eval/{key}": summary.get(f"eval_{key}_mean") for key in self.args.log_info}
+            row |= {"video": sys.modules["wandb"].Video(str(video), format="gif")} if video else {}
+            self.wandb.log(row | {"global_step": self.global_step, "eval/episodic_return": summary["eval_return_mean"]})
         return summary
 
     def draw_curve(self) -> Path:
@@ -1530,8 +1528,11 @@ class Run(ExitStack):
             for key, axes in zip(keys, figure.subplots(len(keys), sharex=True), strict=True):
                 points = [(row["global_step"], row[f"charts/{key}"]) for row in rows if f"charts/{key}" in row]
                 size = len(points) // 100 + 1  # a long run's rows are averaged, since each may hold a single episode
-                smooth = [np.mean(points[start : start + size], 0) for start in range(0, len(points), size)]
-                axes.plot(*np.transpose(smooth), marker=".", linewidth=3)
+                smooth = np.array([np.mean(points[start : start + size], 0) for start in range(0, len(points), size)])
+                axes.plot(*smooth.T, marker=".", linewidth=3)
+                if points and smooth[:, 1].min() < -10 * np.median(abs(smooth[:, 1])) < 0:  # would flatten all the rest
+                    axes.set_yscale("symlog", linthresh=np.median(abs(smooth[:, 1])))
+                    axes.yaxis.set_major_formatter("{x:,g}")
                 axes.set_ylabel(key.replace("_", " "))
             axes.set_xlabel("steps of training")
             axes.xaxis.set_major_formatter("{x:,.0f}")
@@ -1562,20 +1563,10 @@ class Run(ExitStack):
 
     def finish_wandb(self, _: Any, error: BaseException | None, __: Any) -> None:
         status = getattr(error, "code", int(error is not None))
-        if status == 128 + signal.SIGTERM:
-            self.tell_wandb("mark_preempting")
-        self.tell_wandb("finish", status)
-
-    def tell_wandb(self, method: str, *arguments: Any) -> None:
-        """Everything is in the run folder too, so losing wandb only warns."""
-        try:
-            if self.wandb:
-                getattr(self.wandb, method)(*arguments)
-        except Exception as error:
-            self.wandb = None
-            print(f"Lost wandb ({error!r}). The run folder still gets everything", file=sys.stderr)
-            with suppress(Exception):
-                sys.modules["wandb"].teardown()  # or it would fail again at exit, with a traceback
+        with suppress(Exception):  # a signal to the whole job has stopped wandb's own process too
+            if status == 128 + signal.SIGTERM:
+                self.wandb.mark_preempting()
+            self.wandb.finish(status)
 
 
 # ===================================================== Saved runs =====================================================
@@ -1594,39 +1585,18 @@ def read_checkpoint(source: str | Path) -> dict[str, Any]:
         with zipfile.ZipFile(path) as archive:
             if archive.testzip():  # torch.load would not notice
                 raise zipfile.BadZipFile("a checksum is wrong")
-        checkpoint = torch.load(path, "cpu", weights_only=True)
+        saved = torch.load(path, "cpu", weights_only=True)
     except Exception as error:  # a damaged file fails in many ways
         raise UsageError(f"{path} is missing, cut short or damaged: {error!r:.200}") from None
-    if checkpoint.get("format_version", 0) > FORMAT_VERSION:
-        raise UsageError(f"{path} has a newer format than this script reads")
-    return upgraded(checkpoint)
+    return upgraded(saved)
 
 
 def upgraded(saved: dict[str, Any]) -> dict[str, Any]:
-    """Earlier formats in today's. A setting that a run lacks takes the value that it was trained with."""
-    if "script" not in saved:
-        raise UsageError("that file was written by another program, such as ppo_pixels.py: open it with that one")
-    retired = "recompute_adv", "freeze_norm"
-    settings = {name: value for name, value in saved["settings"].items() if name not in retired}
-    if "check_env" not in settings:
-        implied = {"check_env": False, "fallback_limit": 1000, "max_memory_gb": 1024.0, "init_gain": math.sqrt(2)}
-        settings = implied | {"critic_norm": False, "noise_steps": 1} | settings
-        settings["vectorization"] = settings["vectorization"].replace("auto", "sync")
-        if settings.get("reward_scaling") == "tanh":
-            settings["reward_scaling"] = "numpy:tanh"  # not stretched
-    is_earlier = saved.get("format_version", 0) < 4  # a copy may have deleted a setting
-    if is_earlier and "window" not in settings:
-        settings |= {"window": 1, "soap_dim": 0, "steer_kl": 0.0, "hold_noise": False, "bound_coef": 0.0}
-    if is_earlier and saved["script"] == SCRIPT and "agent" in saved:
-        saved["agent"] = RunningMoments().state_dict(prefix="advantage_moments.") | saved["agent"]
-        if "window" not in saved["settings"]:  # the actor's weights and then the critic's were in one group
-            (group,) = saved["optimizer"]["param_groups"]
-            count = sum(name.startswith("actor.") for name in saved["agent"])
-            parts = group["params"][:count], group["params"][count:]
-            saved["optimizer"]["param_groups"] = [group | {"params": part} for part in parts]
-    if "agent" in saved and "refocus" not in settings and settings.get("norm_reward") is False:
-        saved["agent"]["return_moments.std"].fill_(1)  # it was measured, but was not the critic's unit
-    return saved | {"settings": settings}
+    if saved.get("format_version", 0) > FORMAT_VERSION:
+        raise UsageError("that run has a newer format than this script reads")
+    if saved.get("format_version", 0) < FORMAT_VERSION:
+        return companion("old_runs", "a run of an earlier release").upgraded(sys.modules[__name__], saved)
+    return saved
 
 
 def plain_settings(args: Args) -> dict[str, Any]:
@@ -1640,46 +1610,51 @@ def plain_settings(args: Args) -> dict[str, Any]:
     return json.loads(json.dumps({each.name: getattr(args, each.name) for each in fields(args)}, default=plain))
 
 
+def config_of(args: Args) -> dict[str, Any]:
+    """For config.json and wandb. By the checksum, a report keeps an edited script's runs apart from the original's."""
+    packages = "torch", "gymnasium", "numpy", "mujoco"
+    versions = {name: str(sys.modules[name].__version__) for name in packages if sys.modules.get(name)}
+    if "__file__" in globals():
+        versions |= {"file": __file__, "checksum": f"{zlib.crc32(Path(__file__).read_bytes()):08x}"}
+    return plain_settings(args) | {"script": SCRIPT, "versions": versions | {"format": FORMAT_VERSION}}
+
+
 def load_args(source: str | Path) -> Args:
     """The settings of a run's folder, config.json or .pt file, ready to train the same run again in a new folder."""
     if str(source).endswith(".json"):
         config = json.loads(Path(source).expanduser().read_bytes())
-        config.pop("versions", None)  # not a setting
-        saved = upgraded({"script": config.pop("script"), "settings": config})
+        script, version = config.pop("script"), config.pop("versions", {}).get("format", 0)
+        saved = upgraded({"format_version": version, "script": script, "settings": config})
     else:
         saved = read_checkpoint(source)
-    settings, defaults = saved["settings"] | {"run_dir": None, "cuda": False}, vars(Args())
-    if saved["script"] != SCRIPT or settings.keys() - defaults.keys():
+    defaults = vars(Args())
+    settings = defaults | saved["settings"] | {"run_dir": None, "resume": None, "cuda": False}
+    if saved["script"] != SCRIPT or len(settings) > len(defaults):
         raise UsageError(f"{source} was written by {saved['script']}.py or an edited copy: open it with that file")
-    del settings["resume"]  # the rest then count as named
-    settings["log_info"] = [key for key in settings.get("log_info", ()) if key not in OWN_NAMES]
     for name, value in settings.items():
         if isinstance(defaults[name], tuple | Path):  # JSON has neither
             settings[name] = type(defaults[name])(value)
     return Args(**settings)
 
 
-def leaves(space: gym.Space, path: tuple = ()) -> Iterator[tuple[tuple, Any]]:
-    """Every space inside Dicts and Tuples, with the keys that lead to it."""
+def describe(space: Any, with_bounds: bool = False) -> str:
+    """What gives a space's numbers their meaning. Of the bounds of observations, only a picture's brightest does."""
     if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
-        for key, part in space.items() if isinstance(space, gym.spaces.Dict) else enumerate(space):
-            yield from leaves(part, (*path, key))
-    else:
-        yield path, space
+        parts = space.items() if isinstance(space, gym.spaces.Dict) else enumerate(space)
+        return "{" + ", ".join(f"{key}: {describe(part)}" for key, part in parts) + "}"
+    names = ("shape", "n", "nvec", "start", "low", "high") if with_bounds else ("shape", "n", "nvec", "start")
+    facts = {name: np.array(getattr(space, name)).tolist() for name in names if hasattr(space, name)}
+    is_wide = isinstance(space, gym.spaces.Box) and sum(side >= 5 for side in space.shape) >= 2
+    if is_wide and space.low.min() == 0 and space.high.max() in (1, 255):
+        facts["brightest"] = int(space.high.max())
+    return f"{type(space).__name__}({', '.join(f'{name}={value}' for name, value in facts.items())})"
 
 
-def layout(env: gym.Env) -> dict[str, Any]:
-    """What gives an agent's inputs and outputs their meaning, although the weights' shapes do not show it."""
-    space: Any = env.action_space
-    is_box, parts = isinstance(space, gym.spaces.Box), dict(leaves(env.observation_space))
-    pictures = [part for part in parts.values() if np.ndim(getattr(part, "high", 0)) > 1]
-    return {
-        "choices": None if is_box else choice_sizes(space),
-        "keys": ["/".join(map(str, path)) for path in parts if path],
-        "pictures": [f"{x.shape} in {x.low.min():g}..{x.high.max():g}" for x in pictures if x.high.max() in (1, 255)],
-        "action_bounds": np.array([space.low, space.high] if is_box else getattr(space, "start", 0)).tolist(),
-        "action_parts": [(*path, gym.spaces.flatdim(x)) for path, x in leaves(env.unwrapped.action_space) if path],
-    }
+def describe_spaces(env: gym.Env) -> list[str]:
+    """An agent's output is a share of the actions' range. A wrapper may have flattened actions that have names."""
+    named = isinstance(env.unwrapped.action_space, gym.spaces.Dict | gym.spaces.Tuple)
+    parts = f", made of {describe(env.unwrapped.action_space)}" if named else ""
+    return [f"observes {describe(env.observation_space)}", f"takes {describe(env.action_space, True)}{parts}"]
 
 
 @torch.no_grad()
@@ -1694,43 +1669,34 @@ def answers(agent: Agent) -> list[Tensor]:
     return [output for output in outputs if output.is_floating_point()]  # rounding could tip a discrete choice
 
 
-def load_weights(agent: Agent, saved: dict[str, Any], is_new_run: bool) -> None:
+def load_weights(agent: Agent, env: gym.Env, saved: dict[str, Any], is_new_run: bool) -> None:
     """Take over a saved agent, unless it would not act here as it did where it was saved."""
-    if "answers" not in saved:  # an earlier format, whose layout only its own env can tell
-        of_env = {name: x for name, x in saved["settings"].items() if name in ("env_id", "env_kwargs", "wrappers")}
-        with suppress(Exception), make_env(Args(**of_env)) as env:
-            saved = layout(env) | saved
-    for name, ours in agent.layout.items():
-        if saved.get(name, ours) != ours:
-            difference = f"it has the {name} {saved[name]}, and this env has {ours}"
-            raise UsageError(f"the saved agent does not fit this env's spaces: {difference}")
-    weights = saved["agent"]
-    if is_new_run:  # its rewards may have another size, and it may add a critic or drop one
-        parts = [part for part, _ in agent.named_children() if part not in ("return_moments", "advantage_moments")]
-        shared = tuple(part for part in parts if any(name.startswith(part) for name in weights))
-        kept = {name: value for name, value in agent.state_dict().items() if not name.startswith(shared)}
-        weights = kept | {name: value for name, value in weights.items() if name.startswith(shared)}
+    if "spaces" not in saved:  # an earlier format
+        saved = companion("old_runs", "a run of an earlier release").fitted(sys.modules[__name__], saved, agent, env)
+    for then, now in zip(saved["spaces"], agent.spaces, strict=True):
+        if then != now:
+            raise UsageError(f"the saved agent does not fit this env's spaces: its own {then}, and this one {now}")
     try:
-        agent.load_state_dict(weights)
+        agent.load_state_dict(saved["agent"], strict=not is_new_run)  # a new run may add a critic, or drop one
     except RuntimeError as error:
         raise UsageError(f"the saved agent does not fit this env's spaces, or this file's networks. {error}") from None
-    for then, now in zip(saved.get("answers", ()), answers(agent), strict=False):
+    for then, now in zip(saved["answers"], answers(agent), strict=False):
         if then.shape != now.shape or (then - now).norm() > 0.01 * then.norm() + 1e-3:
             raise UsageError("that agent comes from a file with another network or policy: open it with that one")
+    for name, count in agent.named_buffers():
+        if is_new_run and name in ("return_moments.count", "advantage_moments.count"):
+            count.zero_()  # the new run's rewards may have another size
 
 
 def make_agent(args: Args) -> Agent:
     """A new agent, or the saved one that --evaluate, --resume or --init-from names."""
     with make_env(args) as env:
-        check_env(env, args)
-        first = torch.tensor([] if args.evaluate else try_env(env, args))
+        first = torch.tensor(check_env(env, args))
         agent = Agent(env, args)
     if source := args.evaluate or args.resume:
-        load_weights(agent, read_checkpoint(source), is_new_run=False)
+        load_weights(agent, env, read_checkpoint(source), is_new_run=False)
     elif args.init_from:
-        saved = read_checkpoint(args.init_from)
-        load_weights(agent, saved, is_new_run=True)
-        agent.return_moments.std.fill_(saved["agent"].get("return_moments.std", 1))  # the unit of its critic
+        load_weights(agent, env, read_checkpoint(args.init_from), is_new_run=True)
         moments = agent.observation_moments
         moved = ~moments.varies() & (moments.mean != first)  # a constant's new value must not pass for variation
         moments.mean[moved], moments.std[moved] = first[moved], 1e-30
@@ -1760,11 +1726,8 @@ def check_finite(step: int, /, **values: Any) -> None:
             raise RunError(f"NaN or infinite {name} at step {step}")
 
 
-def check_env(env: gym.Env, args: Args) -> None:
-    try:
-        gym.spaces.flatdim(env.observation_space)
-    except (NotImplementedError, ValueError):
-        raise UsageError(f"cannot flatten the observations {env.observation_space}: use --wrappers") from None
+def check_env(env: gym.Env, args: Args) -> np.ndarray:
+    """Refuse an env that would be misread, or whose rollouts would be too large. Returns a first flat observation."""
     space = env.action_space
     is_box = isinstance(space, gym.spaces.Box) and np.issubdtype(space.low.dtype, np.floating)
     if not (is_box or isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete | gym.spaces.MultiBinary)):
@@ -1773,20 +1736,16 @@ def check_env(env: gym.Env, args: Args) -> None:
         raise UsageError(f"--action-mask needs discrete actions, not {space}")
     if args.check_env and (env.has_wrapper_attr("obs_rms") or env.has_wrapper_attr("return_rms")):
         raise UsageError("drop NormalizeObservation and NormalizeReward: their statistics would be lost after training")
-
-
-def try_env(env: gym.Env, args: Args) -> np.ndarray:
-    """Refuse an env that cannot be read, or whose rollouts would be too large. Returns a first flat observation."""
+    if args.evaluate:  # opening a saved agent must not move a real machine
+        return np.zeros(0)
     try:
         first = FlatEnv(env, args).reset(seed=args.seed % 2**30)[0]
-    except RunError as error:
-        raise UsageError(error) from None
+    except (RunError, NotImplementedError, ValueError) as error:
+        raise UsageError(f"cannot read this env as it is, but --wrappers can change it: {error}") from error
     steps, most = args.num_steps, longest_rollout(env, args) // args.window
     if steps > most:
         advice = "use fewer, or raise --max-memory-gb. For images, use ppo_pixels.py"
-        raise UsageError(
-            f"{most:,} steps in each env fit the limit of {args.max_memory_gb:g} GB, not {steps:,}: {advice}"
-        )
+        raise UsageError(f"{steps:,} steps in each env pass the limit of {args.max_memory_gb:g} GB: {advice}")
     return first
 
 
@@ -1841,65 +1800,71 @@ def load_function(setting: str, name: str | Callable) -> Callable:
     return function
 
 
+def companion(name: str, purpose: str) -> Any:
+    if not importlib.util.find_spec(name):
+        raise UsageError(f"{purpose} needs {name}.py: copy it from single-file-rl into this script's folder")
+    return importlib.import_module(name)
+
+
 def env_keywords(args: Args) -> dict[str, Any]:
     """--env-kwargs is JSON, or a Python dict, which can hold tuples."""
     for parse in json.loads, ast.literal_eval:
-        with suppress(ValueError, TypeError, SyntaxError):
+        with suppress(ValueError, TypeError, SyntaxError), np.printoptions(legacy="1.25"):  # as plain numbers
             return {**parse(str(args.env_kwargs))}
     raise UsageError(f'--env-kwargs must be a JSON object like {{"g": 9.8}}, or plain literals, not {args.env_kwargs}')
 
 
-def note_names(cls: type, **keywords: Any) -> Any:
-    """Makes each `Args` know which fields a program named. `dataclasses.replace` names all, which says nothing."""
-    args: Any = object.__new__(cls)
-    args.named = set(keywords) if len(keywords) < len(fields(cls)) else set()
-    return args
-
-
-Args.__new__ = note_names  # type: ignore[method-assign]
-
-
-def saved_defaults(args: Args) -> tuple[Args, set[str]]:
-    """The defaults that --resume, --evaluate or --init-from brings, and the names of those that must not change."""
+def saved_settings(given: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
+    """The settings that --resume, --evaluate or --init-from brings, and the names of those that must not change."""
     free = {"cuda", "fallback_limit", "eval_episodes", "eval_deterministic", "log_info", "capture_video", "render"}
-    if args.resume:
+    if given.get("resume"):
+        saved = vars(load_args(given["resume"]))
         free |= {"resume", "run_dir", "total_timesteps", "eval_every", "max_memory_gb"}
-        return load_args(args.resume), vars(args).keys() - free - {"track", "wandb_project_name", "wandb_entity"}
-    if args.evaluate:
+        return saved, saved.keys() - free - {"track", "wandb_project_name", "wandb_entity"}
+    if given.get("evaluate"):
+        saved = vars(load_args(given["evaluate"])) | {"capture_video": False, "render": False}
         free |= {"evaluate", "run_dir", "env_id", "env_kwargs", "wrappers", "check_env", "seed"}
-        return replace(load_args(args.evaluate), capture_video=False, render=False), vars(args).keys() - free
-    if args.init_from:
-        saved, fixed = read_checkpoint(args.init_from), {"hidden_dim", "init_log_std", "norm_obs", "action_mask"}
-        if "return_moments.mean" in saved["agent"]:  # it has a critic
-            fixed.add("critic_norm")
-        inherited = {name: x for name, x in saved["settings"].items() if name in fixed | {"env_id", "env_kwargs"}}
-        return Args(**inherited, wrappers=tuple(saved["settings"].get("wrappers", ()))), fixed & inherited.keys()
-    return Args(), set()
+        return saved, saved.keys() - free
+    if given.get("init_from"):
+        saved = read_checkpoint(given["init_from"])["settings"]
+        fixed = saved.keys() & {"hidden_dim", "init_log_std", "norm_obs", "action_mask", "critic_norm"}
+        kept = {name: saved[name] for name in fixed | {"env_id", "env_kwargs", "fallback_limit", "gamma"}}
+        return kept | {"wrappers": tuple(saved.get("wrappers", ()))}, fixed
+    return {}, set()
+
+
+def completed(given: dict[str, Any]) -> dict[str, Any]:
+    """Every setting: as it is given, or else as a saved run has it, or else its default."""
+    if os.getcwd() not in sys.path:  # where a user's own modules are
+        sys.path.append(os.getcwd())
+    defaults = {x.name: x.default_factory() if callable(x.default_factory) else x.default for x in fields(Args)}
+    if unknown := given.keys() - defaults.keys():
+        raise TypeError(f"Args has no setting {min(unknown)}")
+    if len(given) < len(defaults):  # a whole set must outlive any run that it names
+        defaults |= saved_settings(given)[0]
+    return defaults | given
 
 
 def settled(args: Args) -> Args:
-    """Checked settings, in which those that a program left out come from the saved run, if there is one."""
-    if os.getcwd() not in sys.path:  # where a user's own modules are
-        sys.path.append(os.getcwd())
-    (defaults, fixed), usual, named = saved_defaults(args), vars(Args()), vars(args)["named"]
-    given = [each.name for each in fields(args) if each.name in named or vars(args)[each.name] != usual[each.name]]
-    args = replace(defaults, **{name: vars(args)[name] for name in given})
+    """A checked copy of the settings, with each in the form in which it is saved."""
     check_args(args)
-    args.total_timesteps = math.ceil(args.total_timesteps)  # a float only so that 1e6 parses
+    args = replace(args, total_timesteps=math.ceil(args.total_timesteps))  # a float only so that 1e6 parses
     for name in "log_info", "wrappers":
-        if isinstance(vars(args)[name], str):  # a program may give a single one
-            vars(args)[name] = (vars(args)[name],)
-    if isinstance(args.env_kwargs, dict):
-        with np.printoptions(legacy="1.25"):  # a NumPy number then prints as a plain one
-            text, literal = json.dumps(args.env_kwargs, default=str), repr(args.env_kwargs)
-        args.env_kwargs = text if repr(json.loads(text)) == literal else literal  # JSON has no tuples
-
-    ours, saved = (plain_settings(each) | {"env_kwargs": env_keywords(each)} for each in (args, defaults))
-    for name in sorted(fixed & ours.keys()):
-        if ours[name] != saved[name]:
-            raise UsageError(f"{flag(name)} {ours[name]} conflicts with the saved run, which has {saved[name]}")
+        if isinstance(getattr(args, name), str):  # a program may give a single one
+            setattr(args, name, (getattr(args, name),))
     if taken_names := OWN_NAMES.intersection(args.log_info):
         raise UsageError(f"--log-info {min(taken_names)} would replace a metric of that name: rename it in a wrapper")
+    saved, fixed = saved_settings(vars(args))
+    before, keywords = replace(args, **saved), env_keywords(args)
+    if keywords and args.evaluate and args.env_id == before.env_id:
+        keywords = env_keywords(before) | keywords
+    text = json.dumps(keywords, default=str)
+    args.env_kwargs = text if json.loads(text) == keywords else repr(keywords)  # JSON has no tuples
+
+    ours, theirs = (plain_settings(each) | {"env_kwargs": env_keywords(each)} for each in (args, before))
+    for name in sorted(fixed):
+        if ours[name] != theirs[name]:
+            raise UsageError(f"{flag(name)} {ours[name]} conflicts with the saved run, which has {theirs[name]}")
     source = args.resume or args.evaluate
     if source and args.run_dir and folder_of(args.run_dir).resolve() != folder_of(source).resolve():
         raise UsageError("--resume and --evaluate write to the run's own folder: drop --run-dir, or use --init-from")
@@ -1907,14 +1872,15 @@ def settled(args: Args) -> Args:
         if Path(args.resume).expanduser().is_file() and Path(args.resume).name != "checkpoint.pt":
             raise UsageError("--resume goes on from the run's checkpoint.pt. For a new run, use --init-from")
         taken = read_checkpoint(args.resume)["global_step"]
-        if args.total_timesteps < min(defaults.total_timesteps, taken):
+        if args.total_timesteps < min(before.total_timesteps, taken):
             raise UsageError(f"--total-timesteps {args.total_timesteps} conflicts with the run's {taken} steps so far")
     return args
 
 
 def parse_args(argv: list[str]) -> Args:
     """tyro, with a saved run's settings as the defaults. A switch may also take True or False, as sweeps give it."""
-    switches = {flag(name) for name, value in vars(Args()).items() if isinstance(value, bool)}
+    usual = vars(Args())
+    switches = {flag(name) for name, value in usual.items() if isinstance(value, bool)}
     words: list[str] = []
     for word in argv:
         if words and words[-1].replace("_", "-") in switches and word.lower() in ("true", "false"):
@@ -1923,10 +1889,8 @@ def parse_args(argv: list[str]) -> Args:
         if name in switches and value.lower() in ("true", "false"):
             word = name if value.lower() == "true" else f"--no-{name[2:]}"
         words.append(word)
-    args = tyro.cli(Args, args=words)
-    args = tyro.cli(Args, args=words, default=saved_defaults(args)[0])
-    vars(args)["named"] = set(vars(args))  # nothing is left to fill in
-    return args
+    changed = {name: value for name, value in vars(tyro.cli(Args, args=words)).items() if value != usual[name]}
+    return tyro.cli(Args, args=words, default=Args(**changed))  # again, for a flag that was given its usual value
 
 
 def main() -> None:

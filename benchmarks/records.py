@@ -94,7 +94,7 @@ def comparable(settings: dict[str, Any]) -> dict[str, Any]:
     # An unnumbered folder of ppo_pixels.py, which lacks check_env, is left as it is: converting it would open its env.
     if settings.get("script") in SCRIPTS or (settings.get("script") == "ppo_pixels" and "check_env" in settings):
         script = importlib.import_module(settings["script"])
-        saved = script.upgraded({"script": script.SCRIPT, "settings": settings})["settings"]
+        saved = script.upgraded({"script": script.SCRIPT, "settings": dict(settings)})["settings"]
         settings = script.plain_settings(script.Args()) | saved
     kept = {name: value for name, value in settings.items() if name not in NOT_SETTINGS}
     if kept.get("init_from"):  # seeds that each continue their own seed of one experiment are one experiment too
