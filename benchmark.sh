@@ -77,12 +77,12 @@ TABLE
     # GRPO's variants on a task that rewards long episodes, and on one with Box actions.
     while read -r variant change; do
         cat <<TABLE
-variants $variant    grpo_cartpole   CartPole-v1          $change --num-envs 16 --total-timesteps 30000
-variants $variant    grpo_cartpole   Pendulum-v1          $change --num-envs 16 --total-timesteps 100000 $pool
+variants $variant    grpo_cartpole   CartPole-v1          $change --total-timesteps 30000
+variants $variant    grpo_cartpole   Pendulum-v1          $change --total-timesteps 100000 $pool
 TABLE
     done <<VARIANTS
-textbook      --advantage zscore --noise-steps 1
-stepwise      --advantage stepwise --noise-steps 1
+textbook      --paper
+stepwise      --paper --advantage stepwise
 VARIANTS
     # PPO with one part changed at a time.
     while read -r part change; do

@@ -9,9 +9,9 @@ There is no critic: episodes are judged against each other. Each iteration:
   3. For a few epochs, make the better actions likelier, within a clip range.
 
 Paper: Shao et al. 2024 (DeepSeekMath), arXiv 2402.03300. A step is its token, and an episode its output. --paper gives
-its equation 3 with `--advantage zscore`, and turns off the lines marked "addition", which call the Additions section.
+its `--advantage zscore` and its loss, and turns off the lines marked "addition", which call the Additions section.
 THE DEFAULT, `--advantage rank`, IS NOT THE PAPER'S, but it learns control tasks far sooner. It compares a step with
-other episodes' steps in the nearest states, and episodes in the better of M *tiers* count for more.
+other episodes' steps in the nearest states, and weighs it by its episode's *tier*, from 1 to M, by the rewards so far.
 
 Symbols: episode i has the rewards r_t, the return R_i, the returns-to-go G_t, the advantages A_t, the tier m_i, and the
 weight w_i in the loss. A step is *real* unless its episode has already ended. A *spread* is a standard deviation.
@@ -118,13 +118,13 @@ class Args:
     noise_steps: int = 8
     """at first, a quarter of the envs keep their noise for this many steps, to find rare rewards; 1 for none"""
     hold_noise: bool = True
-    """let the noise in Box actions fall no lower than its initial size times the pace, which falls to 0"""
+    """let the noise in Box actions fall no lower than its initial size times the share of the run left"""
     bound_coef: float = 0.1
     """weight of the penalty on Box actions whose mean is out of bounds; 0 for none"""
     explore_coef: float = 0.1
     """weight of an entropy bonus for discrete actions, which falls to 0 over the run; 0 for none"""
     soap_dim: int = 256
-    """SOAP turns the sides of weight matrices that are at most this long; 0 is plain Adam"""
+    """the SOAP optimiser preconditions the sides of weight matrices up to this length; 0 is plain Adam"""
 
     env_id: str = "CartPole-v1"
     """a Gymnasium id, or module:Id for an env that a module in the working directory registers"""
@@ -194,14 +194,14 @@ PAPER |= {"explore_coef": 0.0}
 
 def train(args: Args, callback: Callable[[dict[str, float]], bool | None] | None = None) -> "Summary":
     """Train, resume or only evaluate an agent. `callback` gets each metrics row, and ends the run with False."""
-    args = settled(args)  # checked
+    args = settled(args)  # refuses flags that cannot work
     with seeded(args.seed):
         if args.evaluate:
             return evaluate_saved(args)
         agent = make_agent(args)
         say(f"Advantage: {args.advantage}{'' if args.advantage == 'zscore' else ' (the paper has zscore)'}")
         groups = [{"params": agent.parameters()}]
-        optimizer = Soap(groups, args.learning_rate, args.soap_dim)  # addition, in place of Adam
+        optimizer = Soap(groups, args.learning_rate, args.soap_dim)  # addition: plain Adam if --soap-dim is 0
         reference = copy.deepcopy(agent).eval()  # the policy that the run starts with, for --kl-coef
         saved = {"agent": agent, "optimizer": optimizer, "reference": reference}  # what a checkpoint holds
 
@@ -219,7 +219,7 @@ def train(args: Args, callback: Callable[[dict[str, float]], bool | None] | None
                 # The normaliser moves last, so that the update saw the same inputs as the policy that acted.
                 with refocusing(agent, args):  # addition
                     agent.observation_moments.update(rollout.observations[rollout.real])
-                metrics["charts/tied_groups"] = tied_share(rollout.rewards, args)
+                metrics["charts/tied_groups"] = tied_share(rollout.rewards, args)  # addition, only for the log
                 metrics["charts/reward_per_step"] = rollout.rewards[rollout.real].mean()
                 run.record(int(rollout.real.sum()), rollout.episodes, metrics)
             envs.close()  # before the evaluation, since some simulators allow only one open copy
@@ -284,7 +284,7 @@ def collect_rollout(envs: Any, agent: "Agent", args: Args, global_step: int) -> 
 
 
 def zscore_advantages(rewards: np.ndarray, real: np.ndarray, groups: np.ndarray, divide: bool = True) -> np.ndarray:
-    """--advantage zscore: A_t = (R_i - its group's mean) / its group's standard deviation, at every step. (T, N)."""
+    """The paper's outcome supervision (4.1.2): A_t = (R_i - its group's mean) / its group's spread. (T, N)."""
     returns, scores = rounded(rewards.sum(0), rewards), np.zeros(len(groups))
     for group in np.unique(groups):
         peers = returns[groups == group]
@@ -315,7 +315,7 @@ def rounded(sums: np.ndarray, rewards: np.ndarray) -> np.ndarray:
 
 
 def step_weights(real: np.ndarray, loss_mean: str) -> np.ndarray:
-    """Each real step's w_i, (B,). Under "episode", they turn a mean over steps into a mean of the episodes' means."""
+    """Each real step's w_i, (B,). "episode" is equation 3's 1 / |o_i|: it gives a mean of the episodes' means."""
     lengths = real.sum(0)  # (N,)
     weights = lengths.mean() / lengths if loss_mean == "episode" else np.ones(len(lengths))
     return (weights * real)[real]
@@ -337,9 +337,9 @@ def make_batch(agent: "Agent", reference: "Agent", rollout: Rollout, args: Args)
     rewards, real, groups = rollout.rewards, rollout.real, start_groups(args)
     if args.advantage == "zscore":
         advantages = zscore_advantages(rewards, real, groups, args.norm_adv)
-    elif args.advantage == "stepwise":
+    elif args.advantage == "stepwise":  # not the paper's, and so among the Additions
         advantages = stepwise_advantages(rewards, real, groups, args.gamma, args.max_zscore, args.norm_adv)
-    elif args.advantage == "rank":  # A_t = m_i / M * G_t
+    elif args.advantage == "rank":  # plainly A_t = m_i / M * G_t, which the addition replaces unless --no-baseline
         returns = rounded(rewards.sum(0), rewards)
         advantages = tiers(returns, args.n_groups) / args.n_groups * returns_to_go(rewards, args.gamma)
         advantages *= returns.min() < returns.max()  # if all tie, no episode is better than another
@@ -375,7 +375,7 @@ def clipped_policy_loss(ratio: Tensor, advantages: Tensor, clip_coef: float, hig
 
 
 def reference_kl(log_probs: Tensor, reference_log_probs: Tensor, weights: Tensor) -> Tensor:
-    """mean(w * (q - 1 - log q)) with q = reference / policy: an estimate of KL(policy || reference), never below 0."""
+    """mean(w * (q - 1 - log q)) with q = reference / policy, which estimates KL(policy || reference): equation 4."""
     log_q = reference_log_probs - log_probs
     return (weights * (log_q.expm1() - log_q)).mean()
 
@@ -391,7 +391,7 @@ def ratio_metrics(log_ratio: Tensor, clip_coef: float, high: float) -> dict[str,
 
 
 def update(agent: "Agent", optimizer: torch.optim.Optimizer, batch: Batch, pace: float, args: Args) -> dict[str, float]:
-    """Train the actor on one batch. Of the metrics, the losses are the last minibatch's."""
+    """Minimise the paper's equation 3, negated, on one batch. Of the metrics, the losses are the last minibatch's."""
     high, metrics = args.clip_coef_high or args.clip_coef, {}
     count = args.num_minibatches or min(max(len(batch.actions) // 256, 4), 16)
     for _ in range(args.update_epochs):
@@ -423,8 +423,8 @@ def update(agent: "Agent", optimizer: torch.optim.Optimizer, batch: Batch, pace:
 def against_neighbours(plain: np.ndarray, rollout: Rollout, args: Args) -> np.ndarray:
     """The default's advantages, in place of the `plain` ones: A_t = m_t / M * the step's gain over its baseline.
 
-    Here the tier m_t is by the rewards *before* step t. A tier by the whole return would depend on what the action led
-    to: it would count a lucky win in full and a crash for a third, and so teach the agent to gamble.
+    The tier m_t goes by the rewards *before* step t. A tier by the whole return would depend on what the action led
+    to: it would count a lucky win in full and a crash by 1 / M, and so teach the agent to gamble.
     """
     if not args.baseline:
         return plain
@@ -433,6 +433,31 @@ def against_neighbours(plain: np.ndarray, rollout: Rollout, args: Args) -> np.nd
     weights = np.array([tiers(earned, args.n_groups) for earned in so_far]) / args.n_groups
     step_gains = gains(rollout.observations, rewards, rollout.real, args.gamma, args.gae_lambda)
     return weights * rounded(step_gains, rewards)  # between episodes that are all alike, it would be only rounding
+
+
+def baselines(states: np.ndarray, to_go: np.ndarray, real: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """What the *other* episodes went on to earn, in two parts, each (T, N). A step's own would give its action away.
+
+    by_time is their mean G_t. by_state is how far above it their 16 nearest steps lay, the nearest weighing most.
+    """
+    others = real.sum(1, keepdims=True) - real  # how many are still running
+    by_time = (to_go.sum(1, keepdims=True) - to_go) / np.maximum(others, 1)
+    by_state = np.zeros_like(to_go)
+
+    times, episodes = real.nonzero()  # (B,)
+    numbers = np.column_stack([states[real], times])
+    moments = RunningMoments(numbers.shape[1])
+    moments.update(numbers)
+    points = moments.standardize(torch.tensor(numbers)).float()
+    points[:, -1] *= 0.3  # the step's number counts for less than a part of the state
+    pool = torch.randperm(len(points))[:1024].numpy()  # so that the search's cost grows only as the batch does
+    for n in range(real.shape[1]):
+        peers = pool[episodes[pool] != n]
+        surplus = to_go[times[peers], episodes[peers]] - by_time[times[peers], n]  # column n leaves out n's own G
+        nearest = torch.cdist(points[episodes == n], points[peers]).topk(min(16, len(peers)), largest=False)
+        weights = nn.functional.normalize(1 / (nearest.values.square() + 0.01), p=1).numpy()
+        by_state[real[:, n], n] = (weights * surplus[nearest.indices.numpy()]).sum(1)
+    return by_time, by_state
 
 
 def gains(states: np.ndarray, rewards: np.ndarray, real: np.ndarray, gamma: float, gae_lambda: float) -> np.ndarray:
@@ -449,31 +474,6 @@ def gains(states: np.ndarray, rewards: np.ndarray, real: np.ndarray, gamma: floa
     deltas[:-1] += gamma * baseline[1:]
     trusted_lambda = 1 - trust * (1 - gae_lambda)  # at 1, the later baselines cancel out of the sum
     return returns_to_go(deltas, gamma * trusted_lambda)
-
-
-def baselines(states: np.ndarray, to_go: np.ndarray, real: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """What the *other* episodes went on to earn, in two parts, each (T, N). A step's own would give its action away.
-
-    by_time is their mean G_t. by_state is how far above that their 16 steps in the nearest states lay, on average.
-    """
-    others = real.sum(1, keepdims=True) - real  # how many are still running
-    by_time = (to_go.sum(1, keepdims=True) - to_go) / np.maximum(others, 1)
-    by_state = np.zeros_like(to_go)
-
-    times, episodes = real.nonzero()  # (B,)
-    numbers = np.column_stack([states[real], times])
-    moments = RunningMoments(numbers.shape[1])
-    moments.update(numbers)
-    points = moments.standardize(torch.tensor(numbers)).float()
-    points[:, -1] *= 0.3  # the step's number counts for less than a part of the state
-    pool = torch.randperm(len(points))[:1024].numpy()  # so that the search's cost grows only as the batch does
-    for n in range(real.shape[1]):
-        peers = pool[episodes[pool] != n]
-        surplus = to_go[times[peers], episodes[peers]] - by_time[times[peers], n]
-        nearest = torch.cdist(points[episodes == n], points[peers]).topk(min(16, len(peers)), largest=False)
-        weights = nn.functional.normalize(1 / (nearest.values.square() + 0.01), p=1).numpy()
-        by_state[real[:, n], n] = (weights * surplus[nearest.indices.numpy()]).sum(1)
-    return by_time, by_state
 
 
 def running_spread(own: float, advantages: np.ndarray, moments: "RunningMoments", args: Args) -> float:
@@ -567,8 +567,8 @@ def refocusing(agent: "Agent", args: Args) -> Iterator[None]:
     Early play strays far. Scaled for ever by that, all the states that a good policy meets would look alike.
     """
     moments, layers = agent.observation_moments, linear_layers(agent.actor)[:1]
-    fits = all(layer.in_features == len(moments.mean) and layer.bias is not None for layer in layers)  # an edit may not
-    if not (args.refocus and args.norm_obs and fits and moments.count > 0):
+    fits = all(layer.in_features == len(moments.mean) and layer.bias is not None for layer in layers)
+    if not (args.refocus and args.norm_obs and fits and moments.count > 0):  # an edited network may not fit
         yield
         return
     old = copy.deepcopy(moments)
@@ -1466,7 +1466,7 @@ def describe(space: Any, with_bounds: bool = False) -> str:
         parts = space.items() if isinstance(space, gym.spaces.Dict) else enumerate(space)
         return "{" + ", ".join(f"{key}: {describe(part)}" for key, part in parts) + "}"
     names = ("shape", "n", "nvec", "start", "low", "high") if with_bounds else ("shape", "n", "nvec", "start")
-    facts = {name: np.array(getattr(space, name)).tolist() for name in names if hasattr(space, name)}
+    facts = {name: np.array(getattr(space, name)).tolist() for name in names if np.size(getattr(space, name, ()))}
     is_wide = isinstance(space, gym.spaces.Box) and sum(side >= 5 for side in space.shape) >= 2
     if is_wide and space.low.min() == 0 and space.high.max() in (1, 255):
         facts["brightest"] = int(space.high.max())
@@ -1564,7 +1564,7 @@ def check_env(env: gym.Env, args: Args) -> np.ndarray:
     try:
         first = FlatEnv(env, args).reset(seed=args.seed % 2**30)[0]
     except (RunError, NotImplementedError, ValueError) as error:
-        raise UsageError(f"cannot read this env as it is, but --wrappers can change it: {error}") from error
+        raise UsageError(f"cannot read {env.observation_space}, but --wrappers can change it. {error}") from error
     steps, most = time_limit(env) or 1, longest_rollout(env, args)
     if steps > most:
         advice = "use fewer, or raise --max-memory-gb. For images, use ppo_pixels.py"

@@ -158,7 +158,7 @@ class Args:
 
 def train(args: Args, callback: Callable[[dict[str, float]], bool | None] | None = None) -> "Summary":
     """Train, resume or only evaluate a model. `callback` gets each metrics row, and ends the run with False."""
-    args = settled(args)  # checked
+    args = settled(args)  # refuses flags that cannot work
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then takes Linux's huge pages, and faults far less
     with joined_processes(args), closing(make_task(args)) as task:
         seed_global_generators(args.seed)  # so that every process starts with the same adapter

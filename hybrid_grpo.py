@@ -129,13 +129,13 @@ class Args:
     noise_steps: int = 8
     """at first, a quarter of the envs keep their noise for this many steps, to find rare rewards; 1 for none"""
     hold_noise: bool = True
-    """let the noise in Box actions fall no lower than its initial size times the pace, which falls to 0"""
+    """let the noise in Box actions fall no lower than its initial size times the share of the run left"""
     bound_coef: float = 0.1
     """weight of the penalty on Box actions whose mean is out of bounds; 0 for none"""
     explore_coef: float = 0.1
     """weight of an entropy bonus for discrete actions, which falls to 0 over the run; 0 for none"""
     soap_dim: int = 256
-    """SOAP turns the sides of weight matrices that are at most this long; 0 is plain Adam"""
+    """the SOAP optimiser preconditions the sides of weight matrices up to this length; 0 is plain Adam"""
 
     env_id: str = "Reacher-v5"
     """a Gymnasium id, or module:Id for an env that a module in the working directory registers"""
@@ -198,13 +198,13 @@ class Args:
 
 def train(args: Args, callback: Callable[[dict[str, float]], bool | None] | None = None) -> "Summary":
     """Train, resume or only evaluate an agent. `callback` gets each metrics row, and ends the run with False."""
-    args = settled(args)  # checked
+    args = settled(args)  # refuses flags that cannot work
     with seeded(args.seed):
         if args.evaluate:
             return evaluate_saved(args)
         agent = make_agent(args)
         groups = [{"params": agent.actor.parameters()}, {"params": agent.critic.parameters()}]  # a rate for each
-        optimizer = Soap(groups, args.learning_rate, args.soap_dim)  # addition, in place of Adam
+        optimizer = Soap(groups, args.learning_rate, args.soap_dim)  # addition: plain Adam if --soap-dim is 0
         saved = {"agent": agent, "optimizer": optimizer}  # what a checkpoint holds
         window = Window(args)  # addition
 
@@ -405,7 +405,7 @@ class Batch(NamedTuple):
 
 @torch.no_grad()
 def make_batch(agent: "Agent", rollout: Rollout, args: Args) -> Batch:
-    """Judge a rollout by the networks as they are now."""
+    """Judge a rollout by the networks as they are now. Each call also moves the running spreads."""
     inputs, real = agent.normalize(rollout.observations), rollout.real
     values = agent.value(inputs)[..., None]  # (T + 1, N, 1)
     next_observations, rewards, terminated = unpack_outcomes(rollout.outcomes)
@@ -549,8 +549,8 @@ class Window:
 def centred(deltas: np.ndarray, terminated: np.ndarray, real: np.ndarray, args: Args) -> np.ndarray:
     """The TD errors of V + c, for the constant c that makes their mean 0. The critic then need only learn differences.
 
-    It would be slow to find its level, which is a hundred rewards away from 0, and meanwhile mislead the actor.
-    A termination forfeits all of c, so ending an episode pays just when it did before.
+    V's level is about r / (1 - gamma), which is slow to learn. Adding c lowers a TD error by (1 - gamma) * c, and
+    by all of c at a termination. So c does not change whether it pays to end an episode.
     """
     if not args.centre_values:
         return deltas
@@ -560,7 +560,7 @@ def centred(deltas: np.ndarray, terminated: np.ndarray, real: np.ndarray, args: 
 
 
 def fit_critic_first(agent: "Agent", optimizer: torch.optim.Optimizer, rollout: Rollout, args: Args) -> None:
-    """Keeps the critic from judging by what an earlier policy did, in states that it has not yet seen."""
+    """Fit the critic to this rollout before advantages are taken from it, or it would judge by an earlier policy."""
     if args.critic_first:
         batch = make_batch(agent, rollout, args)
         for part in minibatches(batch, minibatch_count(batch, args)):
@@ -578,8 +578,8 @@ def refocusing(agent: "Agent", args: Args) -> Iterator[None]:
     Early play strays far. Scaled for ever by that, all the states that a good policy meets would look alike.
     """
     moments, layers = agent.observation_moments, {linear_layers(agent.actor)[0], linear_layers(agent.critic)[0]}
-    fits = all(layer.in_features == len(moments.mean) and layer.bias is not None for layer in layers)  # an edit may not
-    if not (args.refocus and args.norm_obs and fits and moments.count > 0):
+    fits = all(layer.in_features == len(moments.mean) and layer.bias is not None for layer in layers)
+    if not (args.refocus and args.norm_obs and fits and moments.count > 0):  # an edited network may not fit
         yield
         return
     old = copy.deepcopy(moments)
@@ -596,7 +596,7 @@ def refocusing(agent: "Agent", args: Args) -> Iterator[None]:
 
 @contextmanager
 def refocusing_critic(agent: "Agent", args: Args) -> Iterator[None]:
-    """Likewise, lets the critic's unit forget the wild returns of early play. Its last layer keeps every value."""
+    """Likewise, lets the critic's unit forget early play. Its last layer is rescaled so that no value changes."""
     old_unit = float(agent.return_moments.std)
     if args.refocus:
         agent.return_moments.count.clamp_(max=40_000)
@@ -1643,7 +1643,7 @@ def describe(space: Any, with_bounds: bool = False) -> str:
         parts = space.items() if isinstance(space, gym.spaces.Dict) else enumerate(space)
         return "{" + ", ".join(f"{key}: {describe(part)}" for key, part in parts) + "}"
     names = ("shape", "n", "nvec", "start", "low", "high") if with_bounds else ("shape", "n", "nvec", "start")
-    facts = {name: np.array(getattr(space, name)).tolist() for name in names if hasattr(space, name)}
+    facts = {name: np.array(getattr(space, name)).tolist() for name in names if np.size(getattr(space, name, ()))}
     is_wide = isinstance(space, gym.spaces.Box) and sum(side >= 5 for side in space.shape) >= 2
     if is_wide and space.low.min() == 0 and space.high.max() in (1, 255):
         facts["brightest"] = int(space.high.max())
@@ -1741,7 +1741,7 @@ def check_env(env: gym.Env, args: Args) -> np.ndarray:
     try:
         first = FlatEnv(env, args).reset(seed=args.seed % 2**30)[0]
     except (RunError, NotImplementedError, ValueError) as error:
-        raise UsageError(f"cannot read this env as it is, but --wrappers can change it: {error}") from error
+        raise UsageError(f"cannot read {env.observation_space}, but --wrappers can change it. {error}") from error
     steps, most = args.num_steps, longest_rollout(env, args) // args.window
     if steps > most:
         advice = "use fewer, or raise --max-memory-gb. For images, use ppo_pixels.py"

@@ -90,7 +90,7 @@ class Args:
     window: int = 4
     """how many of the latest rollouts each update trains on; 1 is on-policy"""
     soap_dim: int = 128
-    """SOAP turns the sides of weight matrices that are at most this long; 0 is plain Adam"""
+    """the SOAP optimiser preconditions the sides of weight matrices up to this length; 0 is plain Adam"""
     gamma: float = 0.99
     """discount per step; nearer 1 looks further ahead"""
     gae_lambda: float = 0.8
@@ -183,7 +183,7 @@ class Args:
 
 def train(args: Args, callback: Callable[[dict[str, float]], bool | None] | None = None) -> "Summary":
     """Train, resume or only evaluate an agent. `callback` gets each metrics row, and ends the run with False."""
-    args = settled(args)  # checked
+    args = settled(args)  # refuses flags that cannot work
     with seeded(args.seed):
         if args.evaluate:
             return evaluate_saved(args)
@@ -1570,7 +1570,7 @@ def describe(space: Any, with_bounds: bool = False) -> str:
         parts = space.items() if isinstance(space, gym.spaces.Dict) else enumerate(space)
         return "{" + ", ".join(f"{key}: {describe(part)}" for key, part in parts) + "}"
     names = ("shape", "n", "nvec", "start", "low", "high") if with_bounds else ("shape", "n", "nvec", "start")
-    facts = {name: np.array(getattr(space, name)).tolist() for name in names if hasattr(space, name)}
+    facts = {name: np.array(getattr(space, name)).tolist() for name in names if np.size(getattr(space, name, ()))}
     is_wide = isinstance(space, gym.spaces.Box) and sum(side >= 5 for side in space.shape) >= 2
     if is_wide and space.low.min() == 0 and space.high.max() in (1, 255):
         facts["brightest"] = int(space.high.max())

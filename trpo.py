@@ -10,7 +10,7 @@ Each iteration:
 
 Paper: Schulman et al. 2015, arXiv 1502.05477. From `train` to the end of Update is its single-path algorithm. As is
 usual, advantages come from a critic and GAE, observations and returns are normalised, and time limits bootstrap. The
-lines marked "addition" call what the next section adds. --paper turns those off, and keeps the trust region fixed.
+lines marked "addition" call the Additions section. --paper turns those off, and keeps the trust region fixed.
 
 Shapes: T steps, N envs, B real steps in a batch, obs_dim and act_dim flat sizes, P the actor's parameters.
 
@@ -122,7 +122,7 @@ class Args:
     noise_steps: int = 8
     """at first, a quarter of the envs keep their noise for this many steps, to find rare rewards; 1 for none"""
     hold_noise: bool = True
-    """let the noise in Box actions fall no lower than its initial size times the pace, which falls to 0"""
+    """let the noise in Box actions fall no lower than its initial size times the share of the run left"""
     bound_coef: float = 0.1
     """weight of the penalty on Box actions whose mean is out of bounds; 0 for none"""
     explore_coef: float = 0.03
@@ -184,7 +184,7 @@ class Args:
         vars(self).update(completed(given))  # from the defaults, --paper and any saved run
 
 
-# What --paper gives: its Table 2's trust region and discount, whole returns for advantages, and no additions.
+# What --paper gives: its Table 2's trust region and discount, returns less the critic's values, and no additions.
 PAPER: dict[str, Any] = {"target_kl": 0.01, "anneal_kl": False, "gamma": 0.99, "gae_lambda": 1.0, "num_steps": 512}
 PAPER |= {"anneal_lr": False, "hidden_dim": 64, "critic_norm": False, "init_gain": math.sqrt(2), "init_log_std": 0.0}
 PAPER |= {"centre_values": False, "critic_first": False, "refocus": False, "weigh_steps": False, "noise_steps": 1}
@@ -196,7 +196,7 @@ PAPER |= {"running_spread": False, "hold_noise": False, "bound_coef": 0.0, "expl
 
 def train(args: Args, callback: Callable[[dict[str, float]], bool | None] | None = None) -> "Summary":
     """Train, resume or only evaluate an agent. `callback` gets each metrics row, and ends the run with False."""
-    args = settled(args)  # checked
+    args = settled(args)  # refuses flags that cannot work
     with seeded(args.seed):
         if args.evaluate:
             return evaluate_saved(args)
@@ -328,7 +328,7 @@ class Batch(NamedTuple):
 
 @torch.no_grad()
 def make_batch(agent: "Agent", rollout: Rollout, args: Args) -> Batch:
-    """Judge a rollout by the networks as they are now."""
+    """Judge a rollout by the networks as they are now. Each call also moves the running spreads."""
     inputs, real = agent.normalize(rollout.observations), rollout.real
     values = agent.value(inputs)  # (T + 1, N)
     deltas = td_errors(rollout.rewards, values[:-1], values[1:], rollout.terminated, args.gamma)
@@ -435,7 +435,7 @@ def update_actor(actor: nn.Module, batch: Batch, pace: float, curvatures: deque,
     target_kl = args.target_kl * pace if args.anneal_kl else args.target_kl
 
     def current() -> "Policy":
-        with torch.random.fork_rng(devices=[]):  # under Dropout, the same mask each time, so that only the step shows
+        with torch.random.fork_rng(devices=[]):  # if you add Dropout, each call has the same mask
             return actor(batch.observations)
 
     def surrogate(policy: "Policy") -> Tensor:
@@ -443,18 +443,19 @@ def update_actor(actor: nn.Module, batch: Batch, pace: float, curvatures: deque,
         objective -= exploration_loss(actor, policy, pace, args)  # addition
         return objective
 
-    def is_good() -> bool:
-        policy = current()
-        return bool(old_surrogate < surrogate(policy) < math.inf and mean_kl(old, policy) <= target_kl)  # NaN fails
-
     # Drawn at random, because a fixed stride through (T, N) rows would see only some of the envs.
     subsample = torch.randperm(len(batch.actions))[:: args.cg_stride]
     product = fisher_product(actor, batch.observations[subsample], args.cg_damping)
     start = current()
     old, old_surrogate = frozen(start), surrogate(start)
+
+    def is_good() -> bool:
+        policy = current()
+        return bool(old_surrogate < surrogate(policy) < math.inf and mean_kl(old, policy) <= target_kl)  # NaN fails
+
     gradient = flat_gradient(old_surrogate, actor)
     direction = conjugate_gradient(product, gradient, args.cg_iters)  # the natural gradient, F^-1 g
-    curvature = (direction @ product(direction)).item()
+    curvature = (direction @ product(direction)).item()  # g . F^-1 g, the square of the gradient's natural length
     backtracks, accepted = 0, False
     if 0 < curvature < math.inf:  # a zero gradient gives 0 too
         curvature = at_least_usual(curvature, curvatures, args)  # addition
@@ -500,8 +501,8 @@ def update_critic(
 def centred(deltas: np.ndarray, terminated: np.ndarray, real: np.ndarray, args: Args) -> np.ndarray:
     """The TD errors of V + c, for the constant c that makes their mean 0. The critic then need only learn differences.
 
-    It would be slow to find its level, which is a hundred rewards away from 0, and meanwhile mislead the actor.
-    A termination forfeits all of c, so ending an episode pays just when it did before.
+    V's level is about r / (1 - gamma), which is slow to learn. Adding c lowers a TD error by (1 - gamma) * c, and
+    by all of c at a termination. So c does not change whether it pays to end an episode.
     """
     if not args.centre_values:
         return deltas
@@ -511,7 +512,7 @@ def centred(deltas: np.ndarray, terminated: np.ndarray, real: np.ndarray, args: 
 
 
 def fit_critic_first(agent: "Agent", optimizer: torch.optim.Optimizer, rollout: Rollout, args: Args) -> None:
-    """Keeps the critic from judging by what an earlier policy did, in states that it has not yet seen."""
+    """Fit the critic to this rollout before advantages are taken from it, or it would judge by an earlier policy."""
     if args.critic_first:
         update_critic(agent.critic, optimizer, make_batch(agent, rollout, args), args)
 
@@ -523,8 +524,8 @@ def refocusing(agent: "Agent", args: Args) -> Iterator[None]:
     Early play strays far. Scaled for ever by that, all the states that a good policy meets would look alike.
     """
     moments, layers = agent.observation_moments, {linear_layers(agent.actor)[0], linear_layers(agent.critic)[0]}
-    fits = all(layer.in_features == len(moments.mean) and layer.bias is not None for layer in layers)  # an edit may not
-    if not (args.refocus and args.norm_obs and fits and moments.count > 0):
+    fits = all(layer.in_features == len(moments.mean) and layer.bias is not None for layer in layers)
+    if not (args.refocus and args.norm_obs and fits and moments.count > 0):  # an edited network may not fit
         yield
         return
     old = copy.deepcopy(moments)
@@ -541,7 +542,7 @@ def refocusing(agent: "Agent", args: Args) -> Iterator[None]:
 
 @contextmanager
 def refocusing_critic(agent: "Agent", args: Args) -> Iterator[None]:
-    """Likewise, lets the critic's unit forget the wild returns of early play. Its last layer keeps every value."""
+    """Likewise, lets the critic's unit forget early play. Its last layer is rescaled so that no value changes."""
     old_unit = float(agent.return_moments.std)
     if args.refocus:
         agent.return_moments.count.clamp_(max=40_000)
@@ -564,11 +565,11 @@ def running_spread(own: float, advantages: np.ndarray, moments: "RunningMoments"
 
 
 def at_least_usual(curvature: float, recent: deque, args: Args) -> float:
-    """Gives a gradient that is weaker than usual a shorter step.
+    """A gradient is weak if its `curvature` is under the recent mean. Its step then stops short of the trust region.
 
     Under the paper's full steps, the many quiet batches would outvote the one that holds a rare, large reward.
     """
-    recent.append(curvature)
+    recent.append(curvature)  # these are not saved, so a resumed run measures them anew
     return max(curvature, sum(recent) / len(recent)) if args.weigh_steps else curvature
 
 
@@ -1427,7 +1428,7 @@ def describe(space: Any, with_bounds: bool = False) -> str:
         parts = space.items() if isinstance(space, gym.spaces.Dict) else enumerate(space)
         return "{" + ", ".join(f"{key}: {describe(part)}" for key, part in parts) + "}"
     names = ("shape", "n", "nvec", "start", "low", "high") if with_bounds else ("shape", "n", "nvec", "start")
-    facts = {name: np.array(getattr(space, name)).tolist() for name in names if hasattr(space, name)}
+    facts = {name: np.array(getattr(space, name)).tolist() for name in names if np.size(getattr(space, name, ()))}
     is_wide = isinstance(space, gym.spaces.Box) and sum(side >= 5 for side in space.shape) >= 2
     if is_wide and space.low.min() == 0 and space.high.max() in (1, 255):
         facts["brightest"] = int(space.high.max())
@@ -1525,7 +1526,7 @@ def check_env(env: gym.Env, args: Args) -> np.ndarray:
     try:
         first = FlatEnv(env, args).reset(seed=args.seed % 2**30)[0]
     except (RunError, NotImplementedError, ValueError) as error:
-        raise UsageError(f"cannot read this env as it is, but --wrappers can change it: {error}") from error
+        raise UsageError(f"cannot read {env.observation_space}, but --wrappers can change it. {error}") from error
     steps, most = args.num_steps, longest_rollout(env, args)
     if steps > most:
         advice = "use fewer, or raise --max-memory-gb. For images, use ppo_pixels.py"
