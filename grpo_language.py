@@ -1726,6 +1726,8 @@ def load_args(source: str | Path) -> Args:
     """The settings of a run's folder, config.json or .pt file, ready to train the same run again in a new folder."""
     if str(source).endswith(".json"):
         config = json.loads(Path(source).expanduser().read_bytes())
+        if config["env_id"] == config.get("task"):  # reports and wandb find a task's name there
+            config["env_id"] = None
         script, version = config.pop("script"), config.pop("versions", {}).get("format", 0)
         saved = upgraded({"format_version": version, "script": script, "settings": config})
     else:

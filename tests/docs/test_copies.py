@@ -15,18 +15,16 @@ import ppo_pixels
 
 # A name that several scripts define must be identical in all of them, except that each group here has its own form.
 APART = {
-    "SCRIPT Args train upgraded check_args": [(grpo,), (ppo,), (trpo,), (hybrid,)],
-    "Rollout Batch make_batch collect_rollouts": [(grpo,), (ppo,), (trpo,), (hybrid,)],
-    "Agent Agent.__init__ try_env": [(grpo,), (ppo, hybrid), (trpo,)],
-    "make_agent": [(grpo,), (ppo, trpo, hybrid)],
+    "SCRIPT Args train check_args PAPER": [(grpo,), (ppo,), (trpo,), (hybrid,)],
+    "Rollout Batch collect_rollouts": [(grpo,), (ppo,), (trpo,), (hybrid,)],
+    "make_batch": [(grpo,), (ppo, trpo), (hybrid,)],
+    "check_env": [(grpo,), (ppo, hybrid), (trpo,)],
     "make_envs make_copy": [(grpo,), (ppo, trpo), (hybrid,)],
-    "mlp update clipped_policy_loss ratio_metrics": [(grpo,), (ppo, trpo, hybrid)],
-    "saved_defaults": [(grpo,), (ppo, trpo), (hybrid,)],
-    "PAPER": [(ppo,), (trpo,)],
+    "Agent Agent.__init__ mlp update clipped_policy_loss ratio_metrics": [(grpo,), (ppo, trpo, hybrid)],
+    "refocusing running_spread saved_settings": [(grpo,), (ppo, trpo, hybrid)],
+    "Args.__init__ completed longest_rollout": [(grpo, ppo, trpo), (hybrid,)],
     "centred": [(ppo, trpo), (hybrid,)],
     "fit_critic_first": [(ppo, hybrid), (trpo,)],
-    "RunningMoments RunningMoments.__init__ RunningMoments.update": [(grpo, trpo), (ppo, hybrid)],
-    "longest_rollout": [(grpo, ppo, trpo), (hybrid,)],
 }
 GROUPS = {name: groups for names, groups in APART.items() for name in names.split()}
 # Where the other two scripts have a name of PPO's, they have its text too, except for these.
@@ -34,11 +32,11 @@ OWN = {
     ppo_pixels: """SCRIPT Args train Rollout collect_rollouts Batch make_batch minibatches update Agent
         Agent.__init__ Agent.device Agent.forward Agent.act GaussianActor GaussianActor.__init__ GaussianActor.forward
         CategoricalActor CategoricalActor.__init__ CategoricalActor.forward RunningMoments RunningMoments.__init__
-        make_env open_env make_envs make_copy seeded play save_video upgraded answers
-        make_agent load_agent check_env try_env check_args saved_defaults Window Window.__init__ gae""",
+        make_env open_env make_envs make_copy seeded play save_video answers make_agent load_agent check_env check_args
+        Args.__init__ completed saved_settings Window Window.__init__ gae""",
     grpo_language: """SCRIPT Args train play update make_env evaluate score show CHECKPOINT_SECONDS Run Run.__init__
-        Run.__enter__ Run.restore Run.save Run.is_over Run.record Run.finish Run.draw_curve upgraded load_args
-        check_args saved_defaults settled""",
+        Run.__enter__ Run.restore Run.save Run.is_over Run.record Run.finish Run.draw_curve config_of load_args
+        Args.__init__ completed check_args saved_settings settled""",
 }
 
 
@@ -89,16 +87,12 @@ def test_every_script_has_all_of_the_shared_sections(script):
     source = Path(ppo.__file__).read_text()
     shared = {name for name, text in DEFINED[ppo].items() if text in source[source.index("= Networks =") :]}
     shared -= {"Agent.value"} if script is grpo else set()
-    batched = ("NativeEnvs", "EnvPool", "random_play", "check_unchanged") * (script is hybrid)  # it cannot copy these
     assert len(shared) > 100
-    assert {name for name in shared if not name.startswith(batched)} <= DEFINED[script].keys()
+    assert shared <= DEFINED[script].keys()
 
 
 def test_the_algorithm_comes_first(script):
-    additions = "Additions" * (script is not grpo)
-    order = (
-        f"Settings Training Experience Advantages Update {additions} Networks Environment Evaluation The Saved Checks"
-    )
+    order = "Settings Training Experience Advantages Update Additions Networks Environment Evaluation The Saved Checks"
     assert re.findall(r"^# =+ (\w+)", Path(script.__file__).read_text(), re.MULTILINE) == order.split()
 
 
@@ -107,7 +101,7 @@ def test_imports_only_declared_packages(script):
     for node in ast.walk(ast.parse(Path(script.__file__).read_text())):
         if isinstance(node, ast.Import | ast.ImportFrom):
             imported |= {getattr(node, "module", alias.name).split(".")[0] for alias in node.names}
-    declared = {"torch", "gymnasium", "mujoco", "PIL", "numpy", "tyro", "tqdm", "wandb", "envpool", "filelock"}
+    declared = {"torch", "gymnasium", "mujoco", "PIL", "numpy", "tyro", "tqdm", "wandb", "filelock"}
     declared |= {"matplotlib"}
     assert imported - sys.stdlib_module_names <= declared
 

@@ -232,7 +232,7 @@ def test_a_new_field_of_the_batch_passes_through_the_window():
     assert_close(seen[-1].second, 2 * seen[-1].values)
 
 
-@pytest.mark.parametrize("script", [ppo, trpo, hybrid], ids=name_of)
+@pytest.mark.every_script
 def test_each_addition_is_deleted_with_one_line_and_what_is_left_is_the_flags_update(script):
     lines = [line for line in Path(script.__file__).read_text().splitlines(keepends=True) if "  # addition" in line]
     plain = {
@@ -242,14 +242,12 @@ def test_each_addition_is_deleted_with_one_line_and_what_is_left_is_the_flags_up
     }
     changes = [("\n" + line, "\n" + next((new for old, new in plain.items() if old in line), "")) for line in lines]
     train(edited(script, *changes), num_envs=4)
-    off = {"centre_values": False, "critic_first": False, "refocus": False}
-    if script is trpo:
-        off |= {"weigh_steps": False, "noise_steps": 1}
-    else:
-        off |= {"running_spread": False, "window": 1, "steer_kl": 0, "hold_noise": False, "soap_dim": 0}
-        off |= {"bound_coef": 0, "explore_coef": 0, "noise_steps": 1}
-    assert off.items() <= (trpo if script is trpo else ppo).PAPER.items()
-    train(script, **off, num_envs=4, run_dir="flags")
+    off = {"refocus": False, "hold_noise": False, "bound_coef": 0, "explore_coef": 0, "noise_steps": 1}
+    off |= {"weigh_steps": False} if script is trpo else {"steer_kl": 0, "soap_dim": 0}
+    off |= {} if script is grpo else {"centre_values": False, "critic_first": False, "running_spread": False}
+    off |= {"window": 1} if script in (ppo, hybrid) else {}
+    assert off.items() <= getattr(script, "PAPER", ppo.PAPER).items()
+    train(script, **off, **{"baseline": False} if script is grpo else {}, num_envs=4, run_dir="flags")
     assert_close(checkpoint()["agent"], checkpoint("flags")["agent"], atol=1e-5, rtol=1e-4)
 
 

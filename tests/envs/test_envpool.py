@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from helpers import flags, grpo, name_of, needs_box2d, ppo, refused, rows, tiny, train, trpo, untimed_rows
 
+import vector_envs
+
 pytestmark = pytest.mark.filterwarnings("ignore:.*precision lowered")
 supported = pytest.mark.parametrize("script", [grpo, ppo, trpo], ids=name_of)
 
@@ -63,4 +65,4 @@ def test_a_task_whose_observations_differ_from_gymnasiums_is_refused(cli):
     "env_id", ["Humanoid-v5", "Ant-v5", "Hopper-v5", "Reacher-v5", pytest.param("LunarLander-v3", marks=needs_box2d)]
 )
 def test_tasks_that_match_are_accepted(env_id):
-    assert isinstance(ppo.make_envs(ppo.Args(env_id=env_id, vectorization="envpool", num_envs=2)), ppo.EnvPool)
+    assert isinstance(ppo.make_envs(ppo.Args(env_id=env_id, vectorization="envpool", num_envs=2)), vector_envs.EnvPool)

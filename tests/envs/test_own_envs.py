@@ -138,9 +138,9 @@ def test_observations_that_do_not_fit_are_refused(script, cli, settings, words):
     refused(cli, script, settings, *words)
 
 
-@pytest.mark.parametrize(("name", "words"), [("Objectives", "must be one number"), ("NotADict", "must be a dict")])
+@pytest.mark.parametrize(("name", "words"), [("Objectives", "array of size 1"), ("NotADict", "must be a dict")])
 def test_rare_mistakes_get_the_plain_error_and_no_score(script, name, words):
-    with pytest.raises((script.RunError, AssertionError), match=words):
+    with pytest.raises((ValueError, AssertionError), match=words):
         train(script, **odd(name))
 
 
@@ -177,7 +177,7 @@ def test_a_mask_is_refused_by_an_agent_that_has_none():
 def test_dict_keys_in_another_order_are_refused(script, cli, verb):
     train(script, **misleading("Ordered"))
     status, _, error = cli(script, verb, "run", "--env-kwargs", '{"order": "yx"}')
-    assert (status, "keys ['x', 'y'], and this env has ['y', 'x']" in error) == (2, True)
+    assert (status, "own observes {x: " in error, "this one observes {y: " in error) == (2, True, True)
 
 
 @pytest.mark.parametrize(

@@ -96,7 +96,7 @@ def test_refocusing_changes_no_action_and_no_value(script, settings):
         return agent.actor.network(inputs), torch.tensor(agent.value(inputs))
 
     before, inputs, unit = outputs(), agent.normalize(observations), float(agent.return_moments.std)
-    with script.refocusing(agent, args):
+    with script.refocusing(agent, args), script.refocusing_critic(agent, args):
         moments.update(mean + std * rng.normal(1, 0.5, (200, len(mean))))
         agent.return_moments.update(unit * rng.normal(0, 9, 1000))
     assert (agent.normalize(observations) - inputs).abs().max() > 0.5

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import MATCH, grpo, toy
+from helpers import MATCH, checkpoint, grpo, rows, toy, train
 from numpy.testing import assert_allclose, assert_array_equal
 
 
@@ -78,7 +78,13 @@ def test_rank_advantages_by_brute_force(seed, baseline):
         for t, n in np.argwhere(real):
             for k in range(t, lengths[n]):
                 gains[t, n] += fade ** (k - t) * (rewards[k, n] + 0.9 * means[k + 1, n] - means[k, n])
-    expected = [(worst_first.index(n) // 2 + 1) / 3 * gains[t, n] for t, n in np.argwhere(real)]
+
+    def tier(t, n):
+        if not baseline:
+            return worst_first.index(n) // 2 + 1
+        return sum(rewards[:t].sum(0) < rewards[:t, n].sum()) // 2 + 1 if t else 2  # at first, all tie
+
+    expected = [tier(t, n) / 3 * gains[t, n] for t, n in np.argwhere(real)]
     found = ranked(rewards, real, states, gamma=0.9, gae_lambda=0.6, baseline=baseline)
     assert_allclose(found, expected / np.std(expected), atol=1e-5)
 
@@ -143,9 +149,34 @@ def test_zscore_advantages_against_scipy(seed):
 
 def test_tied_returns_give_zero_advantages():
     rewards, real = np.array([[0.1, 0.0, 0.1], [0.0, 0.1, 0.0]]), np.ones((2, 3), bool)
-    for baseline in True, False:
-        assert_array_equal(ranked(rewards, real, baseline=baseline), 0)
+    assert_array_equal(ranked(rewards, real, baseline=False), 0)
+    assert_array_equal(ranked(np.full((9, 3), 0.1), np.ones((9, 3), bool)), 0)
     assert_array_equal(grpo.zscore_advantages(rewards, real, np.zeros(3, int)), 0)
+
+
+def test_a_rare_crash_counts_at_its_full_size():
+    """Action 1 pays 1, and once in ten times -14 as well: -0.4 on average. Tiers by the return would make that +0.5."""
+    rng, pull = np.random.default_rng(0), 0
+    agent, real = grpo.make_agent(grpo.Args(**toy(grpo))), np.ones((2, 60), bool)
+    for _ in range(30):
+        risky = rng.random(60) < 0.5
+        rewards = np.array([rng.normal(0, 0.01, 60), risky * (1 - 14 * (rng.random(60) < 0.1))])
+        advantages = ranked(rewards, real, agent=agent, norm_adv=False).reshape(2, 60)[1]
+        pull += (advantages[risky].mean() - advantages[~risky].mean()) / 30
+    assert pull == pytest.approx(-0.4 * 2 / 3, abs=0.2)  # 2 / 3 is the tiers' mean weight
+
+
+def test_the_rate_is_steered_towards_the_kl_and_the_gain_is_saved():
+    for steer_kl, factor in (1e9, 1.1), (1e-12, 1 / 1.1):
+        train(grpo, steer_kl=steer_kl, anneal_lr=False, run_dir=str(factor))
+        rates = [row["charts/learning_rate"] for row in rows(str(factor))]
+        assert rates == pytest.approx([grpo.Args.learning_rate * factor**n for n in range(4)])
+        assert checkpoint(str(factor))["optimizer"]["param_groups"][0]["gain"] == pytest.approx(factor**4)
+
+
+def test_under_rank_pairs_share_a_start():
+    starts = [tuple(start) for start in collect()[0].observations[0]]
+    assert [starts.index(start) for start in starts] == [0, 0, 2, 2, 4, 4, 6, 6]
 
 
 def collect(**settings):

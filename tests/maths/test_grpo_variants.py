@@ -65,7 +65,9 @@ def test_stepwise_ties_give_zero_despite_rounding():
 
 def gradient_of_update(agent, batch, args):
     moved = copy.deepcopy(agent)
-    metrics = grpo.update(moved, torch.optim.SGD(moved.parameters(), 1), batch, args)
+    metrics = grpo.update(
+        moved, torch.optim.SGD(moved.parameters(), 1), batch, 0, args
+    )  # a pace of 0 has no entropy bonus
     return parameters_to_vector(agent.parameters()) - parameters_to_vector(moved.parameters()), metrics
 
 

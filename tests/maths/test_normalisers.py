@@ -71,7 +71,8 @@ def test_a_late_rare_reward_is_learned(script):
 
 @pytest.mark.parametrize("advantage", ["rank", "zscore"])
 def test_returns_that_differ_only_by_rounding_tie(advantage):
-    train(grpo, **misleading("Errands"), action_mask=True, advantage=advantage, num_envs=24, total_timesteps=400)
+    settings = {"action_mask": True, "advantage": advantage, "baseline": advantage != "rank"}
+    train(grpo, **misleading("Errands"), **settings, num_envs=24, total_timesteps=400)
     assert {(row["charts/tied_groups"], row["losses/policy_loss"]) for row in rows()} == {(1, 0)}
 
 

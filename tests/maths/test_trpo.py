@@ -14,7 +14,9 @@ both_kinds = pytest.mark.parametrize("actions", ["discrete", "lopsided"])
 
 def setup_problem(actions, **settings):
     """A small float64 actor away from its initial weights, and a batch drawn from it."""
-    args = trpo.Args(**toy(trpo, actions=actions), hidden_dim=4, **settings)
+    args = trpo.Args(
+        **toy(trpo, actions=actions), hidden_dim=4, target_kl=0.01, bound_coef=0, explore_coef=0, **settings
+    )
     actor = trpo.make_agent(args).actor.double()
     trpo.set_parameters(actor, 0.5 * torch.randn_like(flat(actor)))
     observations, advantages = torch.randn(40, 2).double(), torch.randn(40).double()
@@ -72,7 +74,7 @@ def test_step_is_the_natural_gradient_scaled_to_the_trust_region(actions, earlie
     objective = (torch_policy(actor, start, batch.observations).log_prob(batch.actions) * batch.advantages).mean()
     (gradient,) = torch.autograd.grad(objective, start)
     direction = torch.linalg.solve(explicit_fisher(actor, batch.observations) + 0.05 * torch.eye(len(start)), gradient)
-    metrics = trpo.update_actor(actor, batch, 0.01, [x * (gradient @ direction).item() for x in earlier], args)
+    metrics = trpo.update_actor(actor, batch, 1, [x * (gradient @ direction).item() for x in earlier], args)
     step = (
         share * args.backtrack_coef ** metrics["losses/backtracks"] * (0.02 / (gradient @ direction)).sqrt() * direction
     )
@@ -94,10 +96,17 @@ def test_a_bad_step_leaves_the_parameters_bit_identical(actions, fault, monkeypa
     else:
         factor = -1 if fault == "negative curvature" else 1e-4
         monkeypatch.setattr(trpo, "fisher_product", lambda *_: lambda vector: factor * vector)
-    metrics = trpo.update_actor(actor, batch, 0.01, [], args)
+    metrics = trpo.update_actor(actor, batch, 1, [], args)
     assert torch.equal(flat(actor), flat(before))
     assert (metrics["losses/step_accepted"], metrics["losses/kl"]) == (0, 0)
     assert metrics["losses/backtracks"] == (3 if fault in ("downhill", "too far") else 0)
+
+
+def test_with_no_advantage_the_bonus_alone_raises_the_entropy():
+    args, actor, batch = setup_problem("discrete")
+    args.explore_coef, before = 0.03, actor(batch.observations).entropy().item()
+    batch.advantages.zero_()
+    assert trpo.update_actor(actor, batch, 1, [], args)["losses/entropy"] > before
 
 
 def test_line_search_takes_the_longest_good_step_and_survives_nan():

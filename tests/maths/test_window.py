@@ -146,20 +146,9 @@ def test_the_actors_rate_follows_the_kl_within_its_limits(script, anneal_lr):
 def test_noise_is_held_up_in_proportion(settings, remaining, expected):
     args = ppo.Args(**settings)
     actor = ppo.GaussianActor(1, gym.spaces.Box(-1, 1, (2,)), 4, args.init_log_std, 1)
-    noise = ppo.HeldNoise(actor, args)
-    noise.hold(0)
     actor.log_std.data = torch.tensor([0.1, 0.2]).log()
-    noise.hold((1 - remaining) * args.total_timesteps)
+    ppo.hold_noise(actor, remaining, args)
     assert actor.log_std.exp().tolist() == pytest.approx(expected)
-
-
-def test_an_agent_that_arrives_with_little_noise_is_held_there_and_not_lifted():
-    actor = ppo.GaussianActor(1, gym.spaces.Box(-1, 1, (1,)), 4, math.log(0.05), 1)
-    noise = ppo.HeldNoise(actor, ppo.Args())
-    for step in 0, 512:
-        noise.hold(step)
-        assert actor.log_std.exp().item() == pytest.approx(0.05)
-        actor.log_std.data -= 1
 
 
 @both

@@ -60,6 +60,14 @@ def test_another_env_measures_robustness_and_is_recorded_beside_the_summary(scri
     assert contents()["summary.json"] == summary
 
 
+def test_one_keyword_keeps_the_runs_others_and_an_empty_object_drops_them(cli):
+    train(ppo, **toy(ppo, bonus=10, flat_reward=True))
+    for given, kept in ('{"length": 7}', {"bonus": 10, "flat_reward": True, "actions": "box", "length": 7}), ("{}", {}):
+        assert json.loads(ppo.settled(ppo.parse_args(["--evaluate", "run", "--env-kwargs", given])).env_kwargs) == kept
+    other = ppo.Args(evaluate="run", env_id="Pendulum-v1", env_kwargs={"g": 1})
+    assert json.loads(ppo.settled(other).env_kwargs) == {"g": 1}
+
+
 def test_a_folder_that_cannot_be_written_can_still_be_evaluated(cli):
     train(ppo)
     Path("run/evaluations.jsonl").unlink()
@@ -72,8 +80,8 @@ def test_a_folder_that_cannot_be_written_can_still_be_evaluated(cli):
     ("change", "words"),
     [
         ({"observations": "matrix"}, "does not fit this env's spaces"),
-        ({"actions": "binary"}, "has the choices [2, 3], and this env has [2, 2, 2]"),
-        ({"actions": "box"}, "has the choices [2, 3], and this env has None"),
+        ({"actions": "binary"}, "nvec=[2, 3], start=[0, 0]), and this one takes MultiBinary"),
+        ({"actions": "box"}, "nvec=[2, 3], start=[0, 0]), and this one takes Box"),
     ],
 )
 def test_an_env_with_other_spaces_is_refused(cli, verb, change, words):
@@ -104,7 +112,9 @@ def test_the_best_agent_is_kept_across_resumes_and_its_time_is_not_training_time
     monkeypatch.setattr(script, "evaluate", scripted)
     monkeypatch.setattr(time, "monotonic", lambda: time.perf_counter() + clock[0])
     step = train(script, total_timesteps=1, run_dir="one")["global_step"]
-    scores = iter([1, 5, 2, 0, 5, 3, 4, 0])  # each run ends with a score, and a resume scores the best again
+    scores = iter(
+        [1, 5, 2, 0, 5, 3, 4, 0, 0]
+    )  # a resume scores the best again, and at its end the agent that it extended
     assert train(script, eval_every=1, total_timesteps=2.5 * step)["eval_return_mean"] == 0
     assert script.train(script.Args(resume="run", total_timesteps=4.5 * step))["train_seconds"] < 1000
     assert [row["eval/episodic_return"] for row in rows()] == [1, 5, 2, 3, 4]

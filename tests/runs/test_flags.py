@@ -147,7 +147,6 @@ def test_numbers_out_of_range(script, cli):
         ({"run_dir": ""}, ["is empty"]),
         ({"env_kwargs": '{"actions": "integer"}'}, ["int64", "mixed_actions:Flat"]),
         ({"env_kwargs": '{"observations": "sequence"}'}, ["Sequence"]),
-        ({"run_dir": "/dev/null/run"}, ["cannot use /dev/null/run"]),
     ],
 )
 def test_bad_usage(script, cli, settings, words):

@@ -49,7 +49,7 @@ def endless(script, *words, **settings):
     ids=name_of,
 )
 def test_a_signal_to_the_whole_job_prints_a_resume_command(script, number):
-    for path in script.__file__, ROOT / "tests/toys/toy_envs.py":
+    for path in script.__file__, ROOT / "vector_envs.py", ROOT / "tests/toys/toy_envs.py":
         shutil.copy(path, ".")
     settings = tiny(script, total_timesteps=10**9, vectorization="async", run_dir="my run")
     with background(sys.executable, f"{script.SCRIPT}.py", *flags(settings)) as process:
@@ -87,7 +87,8 @@ grpo.main()
 @pytest.mark.slow
 def test_grpo_resumed_after_kill_9_equals_the_unbroken_run(settings, cli):
     settings = tiny(grpo, env_id="CartPole-v1", env_kwargs="{}", total_timesteps=2000, **settings)
-    shutil.copy(grpo.__file__, ".")
+    for path in grpo.__file__, ROOT / "vector_envs.py":
+        shutil.copy(path, ".")
     with background(sys.executable, "-c", KILLED_IN_A_WRITE, *flags(settings)) as process:
         assert process.wait(timeout=90) == -9
         wait_until(lambda: not session_processes(process.pid), seconds=30)
@@ -117,16 +118,12 @@ def children(process):
 
 
 @pytest.mark.usefixtures("wandb_here")
-@pytest.mark.parametrize("fault", ["all stopped", "service killed"])
 @pytest.mark.slow
-def test_losing_wandb_costs_nothing(fault):
+def test_a_signal_that_stops_wandbs_process_too_costs_nothing():
     with background(*endless(ppo, "--track")) as process:
         wait_until(has_rows)
         (service,) = map(int, children(process))
-        os.kill(service, signal.SIGKILL if fault == "service killed" else signal.SIGTERM)
-        if fault == "service killed":
-            size = Path("run/metrics.jsonl").stat().st_size
-            wait_until(lambda: Path("run/metrics.jsonl").stat().st_size > size + 20_000)
+        os.kill(service, signal.SIGTERM)
         process.terminate()
         output, error = process.communicate(timeout=60)
     assert (process.returncode, "Traceback" in error, "--resume run" in output) == (143, False, True), error

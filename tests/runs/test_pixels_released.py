@@ -45,7 +45,8 @@ def test_it_acts_as_it_did(folder):
 
 
 @every_run
-def test_it_resumes(folder):
+def test_it_resumes(folder, monkeypatch):
+    monkeypatch.setattr(pixels.Run, "pace", lambda run: 1e-4)
     shutil.copytree(folder, "run")
     before, saved = rows(), pixels.read_checkpoint("run")
     assert pixels.load_args("run/config.json") == pixels.load_args("run")

@@ -54,7 +54,8 @@ def test_a_saved_run_is_protected(cli):
         (["--resume", "run", "--env-kwargs", '{"length": 9}'], "--env-kwargs {'length': 9} conflicts"),
         (["--evaluate", "run", "--channels", 8], "--channels 8 conflicts"),
         (["--init-from", "run", "--image-size", 42], "--image-size 42 conflicts"),
-        (["--evaluate", "run", "--env-kwargs", '{"box": true}'], "it has the choices [2], and this env has None"),
+        (["--evaluate", "run", "--env-kwargs", '{"box": true}'], "start=19), and this one takes Box"),
+        (["--init-from", "run", "--stack-padding", "zero"], "--stack-padding zero conflicts"),
         (flags(LAMP | {"run_dir": "run"}), "already holds a run"),
     ]:
         status, _, error = cli(pixels, *words)
@@ -165,7 +166,7 @@ def test_bad_usage_writes_nothing(cli, settings, words):
 def test_a_missing_extra_is_named(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "ale_py", None)
     monkeypatch.delitem(gym.registry, "PongNoFrameskip-v4", raising=False)
-    assert ".[atari]" in cli(pixels)[2]
+    assert "pip install ale-py" in cli(pixels)[2]
 
 
 @pytest.mark.slow

@@ -60,6 +60,20 @@ def test_args_rebuilt_from_a_config_repeat_the_run(script):
     assert same_agent("run", script.train(script.load_args("run")).run_dir)
 
 
+def test_an_args_holds_the_values_that_will_be_used():
+    paper = ppo.Args(paper=True)
+    assert (paper.clip_coef, paper.num_envs) == (0.2, 1)
+    paper.num_envs = 16
+    used = ppo.settled(replace(paper, clip_coef=0.15))
+    assert (used.clip_coef, used.num_envs, used.num_steps) == (0.15, 16, 2048)
+    train(ppo, seed=9)
+    assert (ppo.Args(resume="run").seed, ppo.Args(evaluate="run", seed=1).seed) == (9, 1)
+    with pytest.raises(ppo.UsageError, match="paper=True has had no effect"):
+        ppo.settled(replace(ppo.Args(), paper=True))
+    with pytest.raises(TypeError, match="no setting sede"):
+        ppo.Args(sede=1)
+
+
 def test_wrappers_apply_in_order_and_are_saved(script):
     flat = toy(script, flat_reward=True)
     assert train(script, **flat, wrappers=["odd_envs:plus_one", odd_envs.tenfold])["eval_return_mean"] == 4 * 20

@@ -15,9 +15,10 @@ def layouts(script, **settings):
 
 
 def test_each_seed_and_each_copy_has_a_layout_of_its_own_in_either_mode(script):
-    first, second = layouts(script, seed=1), layouts(script, seed=2)
+    alone = {"group_size": 1} if script is grpo else {}
+    first, second = layouts(script, seed=1, **alone), layouts(script, seed=2, **alone)
     assert len({*first, *second}) == 2 * len(first)
-    assert layouts(script, seed=1, vectorization="async") == first
+    assert layouts(script, seed=1, **alone, vectorization="async") == first
 
 
 def test_the_episodes_of_a_grpo_group_share_their_layout():

@@ -4,12 +4,14 @@ import errno
 import fcntl
 import multiprocessing
 import os
+import re
+import shutil
 import sys
 from pathlib import Path
 
 import pytest
 from gymnasium.spaces import Box, MultiDiscrete
-from helpers import CONSTANT, ROOT, background, flags, misleading, ppo, refused, same_agent, tiny, toy, train
+from helpers import CONSTANT, ROOT, background, flags, misleading, ppo, python, refused, same_agent, tiny, toy, train
 
 SPAWN = """
 import multiprocessing
@@ -64,3 +66,25 @@ def test_the_memory_estimate_counts_the_padding_of_uneven_choices(cli, monkeypat
     monkeypatch.setitem(toy_envs.SPACES, "uneven", (Box(0, 1, (2,)), MultiDiscrete([1000] + [2] * 50)))
     settings = toy(ppo, CONSTANT, spaces="uneven") | {"num_envs": 16, "num_steps": 128, "max_memory_gb": 1.6}
     refused(cli, ppo, settings, "limit of 1.6 GB")
+
+
+ALONE = """
+import sys
+sys.modules["mujoco"] = None
+import ppo_continuous as ppo
+ppo.train(ppo.Args(env_id="CartPole-v1", total_timesteps=1, eval_episodes=1, run_dir="run"))
+ppo.train(ppo.Args(resume="run", total_timesteps=600))
+for settings in {"env_id": "CartPole-v1", "vectorization": "async"}, {"evaluate": sys.argv[1]}:
+    try:
+        ppo.train(ppo.Args(**settings))
+    except ppo.UsageError as error:
+        print(error, file=sys.stderr)
+"""
+
+
+@pytest.mark.slow
+def test_a_script_alone_needs_no_mujoco_and_names_a_companion_that_it_lacks():
+    shutil.copy(ppo.__file__, ".")
+    result = python("-E", "-c", ALONE, ROOT / "tests/released/format_4/ppo_continuous")
+    assert (result.returncode, result.stdout.count("Evaluation: mean return")) == (0, 2), result.stderr
+    assert re.findall(r"needs (\w+\.py)", result.stderr) == ["vector_envs.py", "old_runs.py"]

@@ -147,8 +147,7 @@ def batch_of(script, agent, rollout, args):
 
 def update(script, agent, optimizer, batch, args):
     """At the start of a run."""
-    pace = () if name_of(script) == grpo.SCRIPT else (1,)
-    return script.update(agent, optimizer, batch, *pace, args)
+    return script.update(agent, optimizer, batch, 1, args)
 
 
 def rows(folder="run"):

@@ -49,11 +49,6 @@ class Terrain(Plain):
         return self.height
 
 
-class TwoAims(Plain):
-    def pay(self, action):
-        return np.array([1.0, -1.0])
-
-
 class Fuse(Plain):
     """Every step costs 1, and action 1 blows a fuse, which ends the episode."""
 
@@ -158,5 +153,5 @@ def with_noise(env):
 gym.register("TrapGamble-v0", Gamble, max_episode_steps=50)
 gym.register("TrapShift-v0", Shift, max_episode_steps=10)
 gym.register("TrapDoorbell-v0", Doorbell, max_episode_steps=40)
-for env in Plain, Terrain, TwoAims, Fuse, Tap, Switches, Shelf:
+for env in Plain, Terrain, Fuse, Tap, Switches, Shelf:
     gym.register(f"Trap{env.__name__}-v0", env, max_episode_steps=10, disable_env_checker=True)
