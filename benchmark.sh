@@ -152,8 +152,9 @@ With either:
   --steps N        train every row for this many steps instead
   --out DIR        default runs/benchmark
   --track          log to wandb, grouped by row and tagged with the commit
+  --any-code       skip or resume a run even if its script has been edited since
   --dry-run        print each run's array index and command, and run nothing
-Finished runs are skipped and interrupted ones resumed, unless their settings differ from the command's.
+Finished runs are skipped and interrupted ones resumed, unless their settings or their script differ from the command's.
 Set PYTHON to choose the interpreter. Rows with --vectorization envpool need EnvPool, the landers and car Box2D, the
 control set dm_control and shimmy, and pong and atari ale-py.
 USAGE
@@ -161,7 +162,7 @@ USAGE
 
 refuse() { echo "benchmark.sh: $1" >&2; exit 2; }
 
-chosen_set='' rows=. seeds='1 2 3 4 5' jobs=2 steps='' out=runs/benchmark track='' dry_run=''
+chosen_set='' rows=. seeds='1 2 3 4 5' jobs=2 steps='' out=runs/benchmark track='' dry_run='' any_code=''
 own_script='' own_name='' own_tasks=''
 while (($#)); do
     [[ $1 != --?*=* ]] || set -- "${1%%=*}" "${1#*=}" "${@:2}"
@@ -180,6 +181,7 @@ while (($#)); do
         --steps) steps=$2; shift ;;
         --out) out=${2/#\~\//$HOME/}; shift ;;
         --track) track=yes ;;
+        --any-code) any_code=--any-code ;;
         --dry-run) dry_run=yes ;;
         -h | --help) usage; exit ;;
         --) shift; break ;;
@@ -274,8 +276,8 @@ each_run note_if_begun "$@"
 ((index >= 0)) || refuse "no row is in the set '$chosen_set' and matches '$rows'"
 ((${SLURM_ARRAY_TASK_ID:-0} <= index)) || refuse "array index $SLURM_ARRAY_TASK_ID is past the last run, $index"
 if ((${#begun[@]})); then
-    printf '%s\0' "${begun[@]}" | "${PYTHON:-python}" "$checkout/benchmarks/same_settings.py" ||
-        refuse "nothing was run. For other settings, choose another --name or --out"
+    printf '%s\0' "${begun[@]}" | "${PYTHON:-python}" "$checkout/benchmarks/runner/same_settings.py" $any_code ||
+        refuse "nothing was run. The old runs stand. For other settings or code, choose another --name or --out"
 fi
 each_run start "$@"
 wait
@@ -286,6 +288,6 @@ for folder in ${started[@]+"${started[@]}"}; do
 done
 if [[ $original && ! $dry_run${SLURM_ARRAY_TASK_ID:-} ]]; then
     "${PYTHON:-python}" "$checkout/benchmarks/report.py" "$out/$original" "$out/$own_name" --out "$out/$own_name" \
-        --compare "$original" || status=1
+        --compare "$original" $any_code || status=1
 fi
 exit $status

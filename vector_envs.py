@@ -75,18 +75,24 @@ class NativeEnvs(gym.vector.VectorWrapper):
         with script.open_env(args) as env:
             if (env.observation_space, env.action_space) != (self.single_observation_space, self.single_action_space):
                 raise script.UsageError("the batched env must have the same spaces as its single form")
-        self.script, self.strict, self.ended = script, args.check_env, np.zeros(args.num_envs, bool)
+        self.script, self.args, self.ended = script, args, np.zeros(args.num_envs, bool)
 
-    def flat(self, batch: Any) -> np.ndarray:
+    def flat(self, batch: Any, info: dict) -> np.ndarray:
+        """(N, obs_dim), with any masks at the end."""
         space = self.single_observation_space
         if isinstance(space, gym.spaces.Box):
-            return np.array(batch).reshape(self.num_envs, -1)
-        observations = gym.vector.utils.iterate(self.observation_space, batch)
-        return np.array([self.script.flatten(space, each, self.strict) for each in observations])
+            flat = np.array(batch).reshape(self.num_envs, -1)
+        else:
+            observations = gym.vector.utils.iterate(self.observation_space, batch)
+            flat = np.array([self.script.flatten(space, each, self.args.check_env) for each in observations])
+        if not self.args.action_mask:
+            return flat
+        rows = zip(info.get("action_mask", [None] * self.num_envs), self.ended, strict=True)
+        return np.hstack([flat, [self.script.flatten_mask(self.single_action_space, *row) for row in rows]])
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict]:
         self.ended[:] = False
-        return self.flat(self.env.reset(seed=seed[0])[0]), {}  # it has one generator for all copies
+        return self.flat(*self.env.reset(seed=seed[0])), {}  # it has one generator for all copies
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict]:
         observations, rewards, terminated, truncated, info = copy.deepcopy(self.env.step(actions))  # it may reuse them
@@ -94,7 +100,7 @@ class NativeEnvs(gym.vector.VectorWrapper):
             fault = "the batched env paid a reward on the step after an ending, which must only reset that copy"
             raise self.script.RunError(fault)
         self.ended = terminated | truncated
-        return self.flat(observations), rewards, terminated, truncated, info
+        return self.flat(observations, info), rewards, terminated, truncated, info
 
 
 class EnvPool(gym.vector.VectorEnv):
@@ -142,9 +148,12 @@ def check_unchanged(script: Any, args: Any) -> None:
         with script.seeded(0), closing(make(args)) as env, script.seeded(0):
             layers = re.findall(r"<(?!TimeLimit)(\w+)", str(env))  # --fallback-limit is for the single form
             constants = [value for value in vars(env.unwrapped).values() if type(value) in (int, float)]
+            if args.action_mask:  # random actions would break the env's rules
+                return layers, constants
             return layers, constants, random_play(gym.vector.SyncVectorEnv([lambda: flat(env)])).tobytes()
 
     ours = behaviour(script.make_env, partial(script.FlatEnv, args=args))
-    if args.action_mask or ours != behaviour(script.open_env, gym.wrappers.FlattenObservation):
+    loses_masks = args.action_mask and args.vectorization == "envpool"
+    if loses_masks or ours != behaviour(script.open_env, gym.wrappers.FlattenObservation):
         added = "what `make_env`, --wrappers, --action-mask or `FlatEnv` adds, unless the env merely ignores its seed"
         raise script.UsageError(f"--vectorization {args.vectorization} would skip {added}: use --vectorization sync")

@@ -51,5 +51,28 @@ def speed_limited_cheetah(**keywords: Any) -> gym.Env:
     return SpeedCost(gym.make("HalfCheetah-v5", **keywords).unwrapped)
 
 
+class Gusty(gym.Env):
+    """Speed pays, and a gust that takes it past 1 is an incident, which costs `unit`.
+
+    A steady 0.67 has 0.02 incidents an episode, and a steady 0.59 has 0.001. Each is also its own return.
+    """
+
+    observation_space, action_space = Box(0, 1, (1,), np.float64), Box(0, 1, (1,))
+
+    def __init__(self, unit: float = 1) -> None:
+        self.unit = unit
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        self.steps = 0
+        return np.zeros(1), {}
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict]:
+        self.steps += 1
+        is_incident = action[0] + self.np_random.normal(0, 0.1) > 1
+        return np.array([self.steps / 40]), float(action[0]) / 40, False, False, {"cost": self.unit * is_incident}
+
+
 gym.register("Reach-v0", f"{__name__}:Reach", max_episode_steps=50)
 gym.register("SpeedLimit-v0", speed_limited_cheetah, max_episode_steps=200)
+gym.register("Gusty-v0", Gusty, max_episode_steps=40)

@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+import intervals
 import matplotlib
 import numpy as np
 import scores
@@ -154,27 +155,43 @@ def paired_table(groups: Groups, baseline: str, *others: str) -> str:
     return markdown(headings, "|---|---|--:|--:|--:|", rows)
 
 
+def scaled_finals(groups: Groups) -> dict[tuple[str, str], dict[int, float]]:
+    """Each finished seed's final score, scaled so that a task's worst run is 0 and its best is 1."""
+    finished = {key: runs for key, runs in groups.items() if is_finished(runs[0])}
+    scaled = {}
+    for (task, label), runs in finished.items():
+        pooled = [final_score(run) for key, others in finished.items() if key[0] == task for run in others]
+        scores = {run["settings"]["seed"]: final_score(run) - min(pooled) for run in runs}
+        scaled[task, label] = {seed: score / (np.ptp(pooled) or 1) for seed, score in scores.items()}
+    return scaled
+
+
 def overall_table(groups: Groups) -> str:
-    """The interquartile mean over all tasks and seeds, with a bootstrap that redraws the seeds within each task.
-
-    After Agarwal et al. 2021, arXiv 2108.13264. Scores are scaled so that each task's worst run is 0 and its best is 1.
-    Only experiments with two finished seeds or more on every task take part.
-    """
-    finals = {key: np.array(list(map(final_score, runs))) for key, runs in groups.items() if is_finished(runs[0])}
+    """Only experiments with two finished seeds or more on every task take part."""
+    finals, rows = scaled_finals(groups), []
     tasks, labels = (sorted({key[i] for key in finals}) for i in (0, 1))
-    pooled = {task: np.concatenate([values for key, values in finals.items() if key[0] == task]) for task in tasks}
-
-    def interquartile_mean(*samples: np.ndarray, axis: int = -1) -> Any:
-        return stats.trim_mean(np.concatenate(samples, axis), 0.25, axis)
-
-    rows = []
     for label in labels:
-        if len(tasks) > 1 and all(len(finals.get((task, label), ())) > 1 for task in tasks):
-            samples = [(finals[task, label] - pooled[task].min()) / (np.ptp(pooled[task]) or 1) for task in tasks]
-            low, high = stats.bootstrap(samples, interquartile_mean, method="percentile", rng=0).confidence_interval
-            rows.append([label, f"{interquartile_mean(*samples):.2f}", f"{low:.2f} to {high:.2f}"])
+        samples = [np.array(list(finals.get((task, label), {}).values())) for task in tasks]
+        if len(tasks) > 1 and min(map(len, samples)) > 1:
+            mean, half = intervals.interquartile_mean(samples)
+            rows.append([label, f"{mean:.2f}", f"{max(0, mean - half):.2f} to {min(1, mean + half):.2f}"])
     headings = ["Experiment", f"Interquartile mean over {len(tasks)} tasks", "95% interval"]
     return markdown(headings, "|---|--:|--:|", rows) if rows else ""
+
+
+def overall_leads_table(groups: Groups, baseline: str, *others: str) -> str:
+    """Each experiment's lead in scaled scores, and its chance to beat the baseline, over the tasks that they share."""
+    finals, pairs, rows = scaled_finals(groups), pair_by_seed(groups, baseline, *others), []
+    for label in sorted({label for _, label in pairs}):
+        sides = [(finals[task, label], finals[task, baseline]) for task, name in pairs if name == label]
+        samples = [np.array([ours[seed] - theirs[seed] for seed in ours.keys() & theirs]) for ours, theirs in sides]
+        lead = f"{np.mean([sample.mean() for sample in samples]):.2f}"
+        if min(map(len, samples)) > 1:
+            lead += f" ± {intervals.half_width(samples):.2f}"
+        chance = np.mean([intervals.chance_to_beat([*ours.values()], [*theirs.values()]) for ours, theirs in sides])
+        rows.append([label, str(len(sides)), lead, f"{chance:.0%}"])
+    headings = [f"Lead over {baseline}, on all tasks", "Tasks", "Scaled final score", "Probability of improvement"]
+    return markdown(headings, "|---|--:|--:|--:|", rows)
 
 
 def scorecard_table(groups: Groups) -> str:
@@ -226,7 +243,7 @@ def draw(groups: Groups, axis: str, metric: str = RETURN) -> Figure:
             for i, curve in enumerate(curves):
                 panel.plot(curve[axis], curve["return"], "--", color=colour, label=None if i else plain(label))
         if panel.lines:
-            panel.legend(fontsize="small")
+            panel.legend(fontsize="small", title="mean, in a band from\nthe worst seed to the best", title_fontsize=13)
     return figure
 
 
@@ -279,7 +296,9 @@ def main(args: Args) -> None:
         if args.any_code:
             record["settings"].pop("code", None)
     groups = group(records)
-    tables = [table(groups), paired_table(groups, *args.compare) if args.compare else ""]
+    tables = [table(groups)]
+    if args.compare:
+        tables += [paired_table(groups, *args.compare), overall_leads_table(groups, *args.compare)]
     tables.append(scorecard_table(groups) or overall_table(groups))
     text, out = "\n".join(filter(None, tables)), args.out.expanduser()
     out.parent.mkdir(parents=True, exist_ok=True)

@@ -3,16 +3,19 @@
     python benchmarks/search.py runs/first --trials 20 --out runs/search
 
 Each trial repeats the given run with other values of the settings in `suggest`. Run it again to add trials.
+The best trial is partly the luckiest, so it then meets the run's own settings on fresh seeds.
 """
 
 import importlib.util
 import json
 import statistics
 import sys
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import intervals
+import numpy as np
 import optuna
 import tyro
 
@@ -34,6 +37,8 @@ class Args:
     """holds each trial's run folder, and the study as study.db; one folder serves one search"""
     script: Path | None = None
     """the script to tune; by default the file that trained the run"""
+    confirm_seeds: int = 3
+    """fresh seeds on which the best trial is compared with the run's own settings; at least 2"""
 
 
 def suggest(trial: optuna.Trial) -> dict[str, Any]:
@@ -41,14 +46,8 @@ def suggest(trial: optuna.Trial) -> dict[str, Any]:
     return {
         "learning_rate": trial.suggest_float("learning_rate", 3e-4, 1e-2, log=True),
         "gamma": trial.suggest_categorical("gamma", [0.9, 0.95, 0.99, 0.995]),
-        "update_epochs": trial.suggest_int("update_epochs", 2, 10),
+        "update_epochs": trial.suggest_int("update_epochs", 1, 10),
     }
-
-
-def changed(base: Any, **changes: Any) -> Any:
-    """Unlike `replace`, this names each setting, so a fine-tuned run does not take back those of its source."""
-    settings = {each.name: getattr(base, each.name) for each in fields(base) if each.name != "resume"}
-    return type(base)(**settings | changes)
 
 
 def objective(trial: optuna.Trial, script: Any, base: Any, out: Path) -> float:
@@ -68,10 +67,37 @@ def objective(trial: optuna.Trial, script: Any, base: Any, out: Path) -> float:
         return not pruned
 
     run_dir = str(out / f"trial-{trial.number}")
-    summary = script.train(changed(base, **suggest(trial), seed=FIRST_SEED + trial.number, run_dir=run_dir), watch)
+    summary = script.train(replace(base, **suggest(trial), seed=FIRST_SEED + trial.number, run_dir=run_dir), watch)
     if pruned:
         raise optuna.TrialPruned
     return summary["eval_return_mean"]
+
+
+def fresh_returns(script: Any, settings: Any, folder: Path, count: int) -> np.ndarray:
+    """On seeds that no trial had. What an earlier call has finished is read, and what it has begun is resumed."""
+    returns = []
+    for seed in range(FIRST_SEED - count, FIRST_SEED):
+        run = folder / f"seed-{seed}"
+        if not (run / "summary.json").exists():
+            resume = str(run) if (run / "checkpoint.pt").exists() else None
+            script.train(replace(settings, seed=seed, run_dir=str(run), resume=resume))
+        returns.append(json.loads((run / "summary.json").read_bytes())["eval_return_mean"])
+    return np.array(returns)
+
+
+def confirm(study: optuna.Study, script: Any, base: Any, args: Args) -> None:
+    best = study.best_trial
+    own = fresh_returns(script, base, args.out / "confirm-own", args.confirm_seeds)
+    tuned = replace(base, **best.params)
+    found = fresh_returns(script, tuned, args.out / f"confirm-trial-{best.number}", args.confirm_seeds)
+    lead, half = (found - own).mean(), intervals.half_width([found - own])
+    print(f"Trial {best.number} was the best of {len(study.trials)}, with a return of {best.value:.4g}.")
+    print(f"On {len(own)} fresh seeds it has {found.mean():.4g}, and the run's own settings {own.mean():.4g}.")
+    flags = " ".join(f"{script.flag(name)} {value:.3g}" for name, value in best.params.items())
+    if lead <= 0:
+        print("No trial has beaten the run's own settings")
+    else:
+        print(f"{'Best' if lead > half else 'Ahead, but within the noise'}, by {lead:.3g} ± {half:.3g}: {flags}")
 
 
 def load_script(args: Args) -> Any:
@@ -92,8 +118,10 @@ def load_script(args: Args) -> Any:
 
 
 def main(args: Args) -> optuna.Study:
+    if args.confirm_seeds < 2:
+        sys.exit("Error: --confirm-seeds must be at least 2")
     script = load_script(args)
-    base = changed(script.load_args(args.run), eval_every=0, capture_video=False, render=False)
+    base = replace(script.load_args(args.run), eval_every=0, capture_video=False, render=False)
     args.out.mkdir(parents=True, exist_ok=True)
     study = optuna.create_study(
         storage=f"sqlite:///{args.out / 'study.db'}",
@@ -109,8 +137,7 @@ def main(args: Args) -> optuna.Study:
     study.sampler = optuna.samplers.TPESampler(seed=len(study.trials))
     # A trial that diverges counts as failed, and the search goes on.
     study.optimize(lambda trial: objective(trial, script, base, args.out), args.trials, catch=script.RunError)
-    flags = " ".join(f"{script.flag(name)} {value:.3g}" for name, value in study.best_params.items())
-    print(f"Best of {len(study.trials)} trials, with a return of {study.best_value:.4g}: {flags}")
+    confirm(study, script, base, args)
     return study
 
 

@@ -29,8 +29,8 @@ from types import SimpleNamespace
 from typing import Any
 
 import tyro
+from races.turns import Turns, in_turns
 from tqdm import tqdm
-from turns import Turns, in_turns
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
@@ -145,7 +145,7 @@ def ours_to_score(task: str, goal: float, steps: int, seed: int) -> Result:
 
 
 def theirs_to_score(peer: str, task: str, goal: float, limit: float, seed: int) -> Result:
-    from racers import Arrival, make_racer
+    from races.racers import Arrival, make_racer
 
     arrival = Arrival(task, goal, RACE_EPISODES, every=RACE_STEPS, limit=limit)
     with silence():

@@ -41,7 +41,7 @@ class Args:
     updates: int = 300
     """gradient steps in each round"""
     init_log_std: float = -1.0
-    """log of the noise in Box actions, with which PPO will explore around the teacher's"""
+    """log of the noise in Box actions with which PPO will explore, where 0 is twice the spread of the teacher's"""
     env_kwargs: str = "{}"
     """a JSON object for gym.make"""
     wrappers: tuple[str, ...] = ()
@@ -54,7 +54,7 @@ class Args:
     """where to write the run; by default a new folder under runs/"""
 
 
-Lesson = tuple[np.ndarray, np.ndarray]  # a flat observation, and the teacher's action in the policy's units
+Lesson = tuple[np.ndarray, np.ndarray]  # a flat observation, and the teacher's action
 
 
 def imitate(args: Args) -> ppo.Summary:
@@ -70,17 +70,19 @@ def imitate(args: Args) -> ppo.Summary:
     with ppo.seeded(args.seed):
         agent = ppo.make_agent(settings)
         optimizer = torch.optim.Adam(agent.actor.network.parameters(), fused=True)  # which leaves the noise alone
-        lessons = read_data(args.data, agent) if args.data else []
+        lessons = read_data(args.data, agent, args.env_id) if args.data else []
         for number in range(args.rounds):
             if args.teacher:
                 with ppo.make_env(settings) as env:
                     teacher = ppo.load_function("--teacher", args.teacher)
                     lessons += label(env, teacher, agent, args.num_steps, student_drives=number > 0)
+            if number == 0:
+                take_scale(agent.actor, lessons)
             optimizer.param_groups[0]["lr"] = 2e-3 * (1 - number / args.rounds)
             loss = fit(agent, optimizer, lessons, args.updates)
             print(f"Round {number + 1}: loss {loss:.4f} on {len(lessons):,} steps")
 
-    # Saved as a finished run, which --resume would extend as gently as --init-from starts.
+    # Saved as a finished run, which --resume would extend as --init-from starts one.
     with redirect_stdout(None), ppo.Run(replace(settings, total_timesteps=len(lessons)), None, agent=agent) as run:
         run.global_step = len(lessons)
         run.save()
@@ -94,7 +96,7 @@ def label(env: gym.Env, teacher: Callable, agent: ppo.Agent, steps: int, student
     for _ in range(steps):
         flat = flat_observation(agent, observation)
         advice = legal_action(agent, teacher(observation, env))
-        lessons.append((flat, in_policy_units(agent, advice)))
+        lessons.append((flat, np.ravel(advice).copy()))
         observation, reward, terminated, truncated, _ = env.step(agent.act(observation) if student_drives else advice)
         total += np.asarray(reward).item()
         if terminated or truncated:
@@ -107,29 +109,67 @@ def label(env: gym.Env, teacher: Callable, agent: ppo.Agent, steps: int, student
     return lessons
 
 
-def read_data(source: str, agent: ppo.Agent) -> list[Lesson]:
-    """An .npz file has `actions`, and `observations` or an array for each key of a Dict, with a row for each step."""
-    batched = gym.vector.utils.batch_space(agent.observation_space)
-    steps: list[tuple[Any, Any]] = []
+def read_data(source: str, agent: ppo.Agent, env_id: str) -> list[Lesson]:
     try:
-        if source.endswith(".npz"):
-            with np.load(source) as file:
-                columns = file if isinstance(batched, gym.spaces.Dict) else file["observations"]
-                observations, actions = list(gym.vector.utils.iterate(batched, columns)), file["actions"]
-            if len(observations) != len(actions):
-                raise ValueError(f"it has {len(observations)} observations, but {len(actions)} actions")
-            steps += zip(observations, actions, strict=True)
-        else:
-            import minari
-
-            for episode in minari.load_dataset(source):
-                observations = list(gym.vector.utils.iterate(batched, episode.observations))
-                steps += zip(observations[:-1], episode.actions, strict=True)  # no action follows the last
+        steps = read_npz(source, agent) if source.endswith(".npz") else read_minari(source, agent, env_id)
         if not steps:
             raise ValueError("it has no steps")
-        return [(flat_observation(agent, seen), in_policy_units(agent, legal_action(agent, x))) for seen, x in steps]
+        return [(flat_observation(agent, seen), np.ravel(legal_action(agent, action))) for seen, action in steps]
     except (OSError, EOFError, zipfile.BadZipFile, ImportError, LookupError, TypeError, ValueError) as error:
         raise ppo.UsageError(f"cannot use --data {source}: {error}") from None
+
+
+def read_npz(path: str, agent: ppo.Agent) -> list[tuple[Any, Any]]:
+    """The file has `actions` and `observations`, with a row for each step, or an array for each part of those."""
+    space = agent.observation_space
+    with np.load(path) as file:
+        arrays = dict(file)
+    if isinstance(space, gym.spaces.Tuple) and "observations" in arrays:  # a column for each part
+        arrays |= {str(index): part for index, part in enumerate(np.moveaxis(arrays["observations"], 1, 0))}
+        if arrays["observations"].shape[1] != len(space):
+            raise ValueError(f"its observations have the shape {arrays['observations'].shape}, and the env {space}")
+    observations, actions = rows_of(arrays, space, ""), rows_of(arrays, agent.action_space, "actions")
+    if len(observations) != len(actions):
+        raise ValueError(f"it has {len(observations)} observations, but {len(actions)} actions")
+    return list(zip(observations, actions, strict=True))
+
+
+def rows_of(arrays: dict[str, np.ndarray], space: Any, name: str) -> list[Any]:
+    """A part of a Dict or a Tuple is named by its key or its index, and a nested one as in arm/angle."""
+    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+        keys = list(space.keys() if isinstance(space, gym.spaces.Dict) else range(len(space)))
+        parts = [rows_of(arrays, space[key], f"{name}/{key}" if name else str(key)) for key in keys]
+        rows = list(zip(*parts, strict=True))
+        return rows if isinstance(space, gym.spaces.Tuple) else [dict(zip(keys, row, strict=True)) for row in rows]
+    name = name or "observations"
+    if name not in arrays:
+        raise ValueError(f"it has no array {name}, but only {list(arrays)}")
+    array = arrays[name]
+    if [side for side in array.shape[1:] if side != 1] != [side for side in space.shape if side != 1]:
+        raise ValueError(f"each row of its {name} has the shape {array.shape[1:]}, and the env's have {space.shape}")
+    if not isinstance(space, gym.spaces.Box) and (array == array.round()).all():  # whole numbers, saved as floats
+        array = array.astype(np.int64)
+    return list(array.reshape(len(array), *space.shape))
+
+
+def read_minari(name: str, agent: ppo.Agent, env_id: str) -> list[tuple[Any, Any]]:
+    import minari
+
+    data = minari.load_dataset(name)
+    declared = ppo.describe(data.observation_space), ppo.describe(data.action_space, with_bounds=True)
+    ours = ppo.describe(agent.observation_space), ppo.describe(agent.action_space, with_bounds=True)
+    for kind, theirs, own in zip(("observations", "actions"), declared, ours, strict=True):
+        if theirs != own:
+            raise ValueError(f"its {kind} are {theirs}, and the env's are {own}")
+    if data.env_spec and data.env_spec.name != gym.envs.registration.parse_env_id(env_id.rpartition(":")[2])[1]:
+        raise ValueError(f"it was recorded on {data.env_spec.id}, not {env_id}. If that is meant, save it as .npz")
+    steps: list[tuple[Any, Any]] = []
+    for episode in data:
+        observations = gym.vector.utils.iterate(
+            gym.vector.utils.batch_space(data.observation_space), episode.observations
+        )
+        steps += zip(list(observations)[:-1], episode.actions, strict=True)  # no action follows the last
+    return steps
 
 
 def flat_observation(agent: ppo.Agent, observation: Any) -> np.ndarray:
@@ -153,19 +193,27 @@ def legal_action(agent: ppo.Agent, action: Any) -> Any:
     raise ppo.UsageError(f"the teacher's action {action!r} is not in the action space, {space}")
 
 
-def in_policy_units(agent: ppo.Agent, action: Any) -> np.ndarray:
-    """The policy counts options from 0, and takes a Box's bounds for -1 and 1."""
-    if isinstance(agent.actor, ppo.GaussianActor):
-        radius = agent.actor.radius.numpy()
-        return np.ravel((action - agent.actor.centre.numpy()) / np.where(radius > 0, radius, 1)).astype(np.float32)
-    return np.ravel(action - agent.actor.start.numpy())
+def take_scale(actor: Any, lessons: list[Lesson]) -> None:
+    """Let the policy's -1 to 1 span the teacher's Box actions, which may be far from 0, or a sliver of their range."""
+    if isinstance(actor, ppo.GaussianActor):
+        actions = torch.tensor(np.array([action for _, action in lessons])).double().view(-1, *actor.centre.shape)
+        spread, half_range = 2 * actions.std(0, correction=0), (actor.high.double() - actor.low.double()) / 2
+        varies = spread > 1e-6 * actions.mean(0).abs()
+        actor.centre, actor.radius = actions.mean(0), spread.minimum(half_range).where(varies, actor.radius)
+
+
+def in_policy_units(actor: Any, actions: torch.Tensor) -> torch.Tensor:
+    """(B, act_dim). The policy counts options from 0."""
+    if isinstance(actor, ppo.GaussianActor):
+        return ((actions - actor.centre.flatten()) / actor.radius.flatten().clamp(min=1e-300)).float()
+    return actions.long() - actor.start.flatten()
 
 
 def fit(agent: ppo.Agent, optimizer: torch.optim.Optimizer, lessons: list[Lesson], updates: int) -> float:
     """Make the teacher's actions likely. The entropy leaves PPO about 2% for trying each other discrete option."""
     observations, actions = map(np.array, zip(*lessons, strict=True))
     agent.observation_moments.update(observations)
-    inputs, targets = agent.normalize(observations), torch.tensor(actions)
+    inputs, targets = agent.normalize(observations), in_policy_units(agent.actor, torch.tensor(actions))
     for rows in torch.randint(len(lessons), (updates, 256)):
         policy = agent.actor(inputs[rows])
         loss = -policy.log_prob(targets[rows]).mean()

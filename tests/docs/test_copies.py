@@ -16,8 +16,7 @@ import ppo_pixels
 # A name that several scripts define must be identical in all of them, except that each group here has its own form.
 APART = {
     "SCRIPT Args train check_args PAPER": [(grpo,), (ppo,), (trpo,), (hybrid,)],
-    "Rollout Batch collect_rollouts": [(grpo,), (ppo,), (trpo,), (hybrid,)],
-    "make_batch": [(grpo,), (ppo, trpo), (hybrid,)],
+    "Rollout Batch make_batch collect_rollouts": [(grpo,), (ppo,), (trpo,), (hybrid,)],
     "check_env": [(grpo,), (ppo, hybrid), (trpo,)],
     "make_envs make_copy": [(grpo,), (ppo, trpo), (hybrid,)],
     "Agent Agent.__init__ mlp update clipped_policy_loss ratio_metrics": [(grpo,), (ppo, trpo, hybrid)],

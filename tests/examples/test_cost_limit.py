@@ -1,10 +1,15 @@
+import json
 import math
+from contextlib import suppress
 from pathlib import Path
 
 import cost_limit
+import numpy as np
 import pytest
+import records
 from helpers import contents, ppo, rows
 from numpy.testing import assert_allclose
+from scipy.stats import norm
 
 TOLL, THROTTLE = "example_envs:examples/Toll-v0", "example_envs:examples/Throttle-v0"
 
@@ -12,7 +17,9 @@ TOLL, THROTTLE = "example_envs:examples/Toll-v0", "example_envs:examples/Throttl
 def train(**settings):
     """An episode of Toll earns 5 and costs 15, and spans two or three of these rollouts."""
     usual = {"env_id": TOLL, "cost_limit": 10, "total_timesteps": 40, "eval_episodes": 1, "run_dir": "run"}
-    return cost_limit.train(cost_limit.Args(**usual | settings), num_envs=2, num_steps=4)
+    with suppress(ppo.RunError):  # it ends over its limit
+        cost_limit.train(cost_limit.Args(**usual | settings), num_envs=2, num_steps=4)
+    return json.loads(Path(settings.get("run_dir", "run"), "summary.json").read_text())
 
 
 def test_ppo_trains_on_the_penalised_reward_and_reports_the_envs_own(monkeypatch):
@@ -28,7 +35,7 @@ def test_ppo_trains_on_the_penalised_reward_and_reports_the_envs_own(monkeypatch
     assert ppo.train(ppo.Args(evaluate="run"))["eval_episode_cost_mean"] == 15
 
 
-@pytest.mark.parametrize(("limit", "excess"), [(10, 0.5), (20, -0.25), (1, 1)])
+@pytest.mark.parametrize(("limit", "excess"), [(10, 0.5), (20, -0.25), (1, 3)])
 def test_the_multiplier_follows_the_excess_through_a_resume(limit, excess):
     settings = {"cost_limit": limit, "multiplier": 3, "multiplier_rate": 0.1}
     train(**settings)
@@ -48,7 +55,7 @@ def test_a_resume_with_another_limit_is_refused():
     train()
     before = contents()
     with pytest.raises(ppo.UsageError, match="its own --cost-limit 10"):
-        train(resume="run", cost_limit=11, total_timesteps=80)
+        cost_limit.train(cost_limit.Args(env_id=TOLL, cost_limit=11, resume="run", total_timesteps=80))
     assert contents() == before
 
 
@@ -62,11 +69,46 @@ def test_a_stop_names_a_command_that_keeps_the_multiplier(monkeypatch, capsys):
     assert capsys.readouterr().out.endswith("give the same command with --resume run\n")
 
 
-@pytest.mark.parametrize(("limit", "warns"), [(10, True), (15, False)])
-def test_a_missed_limit_is_named(cli, limit, warns):
-    status, _, error = cli(cost_limit, "--env-id", TOLL, "--cost-limit", limit, "--total-timesteps", 1)
-    assert status == 0
-    assert ("The cost 15 is over the limit" in error) == warns
+@pytest.mark.parametrize(
+    ("limit", "episodes", "status", "words"),
+    [(10, 20, 1, "cost, 15, is over the limit"), (15, 20, 0, ""), (15, 2, 0, "too few episodes")],
+)
+def test_a_missed_limit_fails_the_run_and_too_few_episodes_are_named(cli, limit, episodes, status, words):
+    found = cli(
+        cost_limit, "--env-id", TOLL, "--cost-limit", limit, "--total-timesteps", 1, "--eval-episodes", episodes
+    )
+    assert (found[0], words in found[2], bool(found[2])) == (status, True, bool(words))
+
+
+def test_the_multiplier_answers_the_likeliest_actions_which_a_new_agent_takes_at_no_cost():
+    """Its samples cost about 2.5 an episode."""
+    train(env_id=THROTTLE, cost_limit=0.5, multiplier=1)
+    assert rows()[-1]["charts/multiplier"] < 1
+
+
+def test_the_first_multiplier_follows_the_costs_unit():
+    for unit in 1, 10_000:
+        train(env_id=THROTTLE, env_kwargs=json.dumps({"unit": unit}), cost_limit=unit, run_dir=str(unit))
+    assert rows("1")[1]["charts/multiplier"] == pytest.approx(10_000 * rows("10000")[1]["charts/multiplier"], rel=1e-3)
+
+
+def test_runs_with_other_limits_are_other_experiments():
+    for limit in 20, 30:
+        train(cost_limit=limit, run_dir=f"runs/{limit}")
+    labels = [label for _, label in records.group(records.read_source(Path("runs")))]
+    assert labels == ["cost_limit cost_limit=20", "cost_limit cost_limit=30"]
+
+
+@pytest.mark.slow
+def test_a_rare_incident_is_held_under_its_limit_and_a_tighter_one_gives_a_safer_agent():
+    costs = []
+    for limit in 0.02, 0.001:
+        args = cost_limit.Args(env_id="example_tasks:Gusty-v0", cost_limit=limit, total_timesteps=100_000)
+        agent = ppo.load_agent(cost_limit.train(args).run_dir)
+        speeds = np.array([agent.act([step / 40])[0] for step in range(40)])
+        costs.append(norm.sf(1 - speeds, scale=0.1).sum())
+        assert speeds.mean() > 0.4
+    assert costs[1] < costs[0] < 1.2 * 0.02
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,12 @@
 """docs/examples.md is true of the code."""
 
 import importlib
+import os
 import re
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, blocks, commands, parse, rows
+from helpers import ROOT, blocks, commands, parse, python, rows
 
 PAGE = (ROOT / "docs/examples.md").read_text("utf-8").partition("## A whole project")[0]
 EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
@@ -26,6 +27,29 @@ def test_an_examples_commands_parse_and_the_names_that_it_uses_are_documented(pa
         assert isinstance(parse(file, words), module.Args)
     used = set(re.findall(r"\bppo\.(\w+)", path.read_text("utf-8"))) - {"Args", "train", "Summary"}
     assert used <= set(re.findall(r"`(\w+)", PAGE.partition("## The names")[2]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "words", "old", "new"),
+    [
+        ("several_agents", "--env example_envs:Relay", "rewards.sum(), terminated", "7.0, terminated"),
+        (
+            "cost_limit",
+            "--env-id example_envs:examples/Toll-v0 --cost-limit 99",
+            "reward, terminated, truncated, info |",
+            "8.4, terminated, truncated, info |",
+        ),
+    ],
+)
+def test_a_renamed_copy_runs_its_own_edit(name, words, old, new):
+    source = (ROOT / f"examples/{name}.py").read_text()
+    assert source.count(old) == 1
+    Path("my_copy.py").write_text(source.replace(old, new))
+    env = os.environ | {"PYTHONPATH": f"{ROOT}:{ROOT / 'tests/toys'}"}
+    result = python("my_copy.py", *words.split(), "--total-timesteps", 1, "--run-dir", "run", env=env)
+    assert "Evaluation: mean return 42.0 " in result.stdout, result.stderr
+    assert "my_copy:" in Path("run/config.json").read_text()
 
 
 def test_tensorboard_gets_every_row():

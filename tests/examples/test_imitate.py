@@ -1,3 +1,6 @@
+import json
+import re
+from dataclasses import replace
 from pathlib import Path
 
 import example_envs
@@ -48,13 +51,13 @@ def test_the_teacher_drives_first_and_then_labels_the_students_states(monkeypatc
 
     def teacher(observation, env):
         asked.append(observation[0])
-        return 1.0
+        return 1.0 if observation[0] < 2 else 0.5
 
     monkeypatch.setattr(example_envs, "teacher", teacher, raising=False)
     teach(env_id=WALK, teacher="example_envs:teacher", num_steps=5, updates=1)
-    assert asked[:5] == [0, 1, 2, 3, 4]
+    assert asked[:5] == [0, 1, 2, 2.5, 3]
     assert len(asked) == 10
-    assert 0 < max(np.abs(asked[5:])) < 2  # after one update, the student hardly moves
+    assert_allclose(asked[5:], 0.7 * np.arange(5), atol=0.2)  # after one update, it takes the teacher's mean action
 
 
 def test_ppo_takes_the_run_with_its_noise_and_a_critic_that_has_no_opinion():
@@ -67,6 +70,30 @@ def test_ppo_takes_the_run_with_its_noise_and_a_critic_that_has_no_opinion():
     assert_allclose(checkpoint("tuned")["agent"]["actor.log_std"], -2, atol=0.05)
 
 
+@pytest.mark.parametrize("keywords", [{}, {"level": 0, "size": 0.01, "bound": 1}], ids=["near 500", "a sliver"])
+def test_the_student_takes_the_teachers_scale_and_its_first_noise_does_not_ruin_it(keywords):
+    """A miss by the whole of the teacher's reach costs 1 a step, for five steps."""
+    env = {"env_id": "example_envs:examples/Valve-v0", "env_kwargs": json.dumps(keywords)}
+    assert teach(**env, teacher="example_envs:wanted", updates=100)["eval_return_mean"] > -0.25
+    assert ppo.train(ppo.Args(evaluate="run", eval_deterministic=False, eval_episodes=20))["eval_return_mean"] > -2.5
+    assert ppo.train(ppo.Args(init_from="run", total_timesteps=3000))["eval_return_mean"] > -0.5
+
+
+def test_a_tuple_is_read_from_columns_or_from_an_array_for_each_part():
+    hands, agent = np.array([[20, 5, 0], [12, 10, 1]]), ppo.make_agent(ppo.Args(env_id="Blackjack-v1"))
+    np.savez("columns.npz", observations=hands, actions=[0, 1])
+    np.savez("parts.npz", **dict(zip("012", hands.T, strict=True)), actions=[0, 1])
+    for name in "columns.npz", "parts.npz":
+        lessons = imitate.read_data(name, agent, "")
+        assert [flat.nonzero()[0].tolist() for flat, _ in lessons] == [[20, 32 + 5, 43], [12, 32 + 10, 44]]
+
+
+def test_channels_in_another_place_are_refused(cli):
+    np.savez("steps.npz", observations=np.zeros((2, 3, 24, 24)), actions=[0, 1])
+    error = refused(cli, "--env-id", "trap_envs:TrapShelf-v0", "--data", "steps.npz")
+    assert "(3, 24, 24), and the env's have (24, 24, 3)" in error
+
+
 def test_the_student_learns_from_an_npz_file():
     np.savez("steps.npz", **recording())
     teach(data="steps.npz")
@@ -77,7 +104,7 @@ def test_an_npz_file_has_an_array_for_each_key_of_a_dict():
     position, goal = np.random.default_rng(0).uniform(-1, 1, (2, 4, 3))
     np.savez("steps.npz", position=position, goal=goal, actions=goal)
     agent = ppo.make_agent(ppo.Args(env_id="example_tasks:Reach-v0"))
-    observations, actions = zip(*imitate.read_data("steps.npz", agent), strict=True)
+    observations, actions = zip(*imitate.read_data("steps.npz", agent, ""), strict=True)
     assert_allclose(observations, np.hstack([goal, position]))
     assert_allclose(actions, goal, atol=1e-6)
 
@@ -95,21 +122,27 @@ def test_a_minari_data_set_pairs_each_action_with_the_observation_before_it(cli,
     spaces = {"observation_space": env.observation_space, "action_space": env.action_space}
     minari.create_dataset_from_buffers("reach/echo-v0", episodes, **spaces)
 
-    lessons = imitate.read_data("reach/echo-v0", ppo.make_agent(ppo.Args(env_id="Reach-v0")))
+    lessons = imitate.read_data("reach/echo-v0", ppo.make_agent(ppo.Args(env_id="Reach-v0")), "Reach-v0")
     assert len(lessons) == 7
     for observation, action in lessons:
         assert_allclose(action, observation[3:], atol=1e-6)
     assert "not found" in refused(cli, "--env-id", "Reach-v0", "--data", "reach/absent-v0")
-    assert "cannot use --data" in refused(cli, "--env-id", DIAL, "--data", "reach/echo-v0")
+    assert "its observations are {goal: " in refused(cli, "--env-id", DIAL, "--data", "reach/echo-v0")
+    wider = spaces | {"action_space": gym.spaces.Box(-10, 10, (3,))}
+    minari.create_dataset_from_buffers("reach/wider-v0", episodes, **wider)
+    error = refused(cli, "--env-id", "Reach-v0", "--data", "reach/wider-v0")
+    assert re.search(r"its actions are .*high=\[10.* env's are .*high=\[1\.", error)
+    minari.create_dataset_from_buffers("reach/other-v0", episodes, env=replace(env.spec, id="Other-v0"), **spaces)
+    assert "on Other-v0, not Reach-v0" in refused(cli, "--env-id", "Reach-v0", "--data", "reach/other-v0")
 
 
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"actions": None}, "actions is not a file"),
+        ({"actions": None}, "no array actions"),
         ({"actions": np.zeros((99, 2))}, "100 observations, but 99 actions"),
         ({"actions": np.zeros((100, 2))}, "is not in the action space"),
-        ({"observations": np.zeros((100, 3))}, "does not fit its space"),
+        ({"observations": np.zeros((100, 3))}, "has the shape (3,), and the env's have (1,)"),
         ({"observations": np.full((100, 1), np.nan)}, "NaN"),
         ({"observations": np.zeros((0, 1)), "actions": np.zeros((0, 2))}, "no steps"),
     ],

@@ -18,7 +18,7 @@ def best_actions(seen):
 
 
 @pytest.mark.parametrize("cut", [False, True])
-def test_every_seat_is_paid_for_its_team_until_the_last_agent_finishes(cut):
+def test_under_a_team_reward_every_seat_is_paid_for_its_team_until_the_last_agent_finishes(cut):
     envs = several_agents.Seats(6, make=RELAY, cut=cut)
     seen, _ = envs.reset(seed=0)
     assert_array_equal(seen["agent"], [0, 1, 2, 0, 1, 2])
@@ -32,6 +32,30 @@ def test_every_seat_is_paid_for_its_team_until_the_last_agent_finishes(cut):
         assert_array_equal(terminated, [ends and not cut] * 6)
         assert_array_equal(truncated, [ends and cut] * 6)
         assert_array_equal(seen["playing"], 2 * playing)
+
+
+def test_each_agent_is_paid_its_own_reward_in_units_that_average_the_total():
+    envs = several_agents.Seats(3, make=RELAY, own_rewards=True)
+    seen, _ = envs.reset(seed=0)
+    for pay in [1, 2, 3], [0, 2, 3], [0, 0, 3]:
+        seen, rewards, *_, info = envs.step(best_actions(seen))
+        assert_array_equal(rewards, 3 * np.array(pay))
+    assert [info[f"return_{name}"][0] for name in ("first", "second", "third")] == [1, 4, 9]
+
+
+@pytest.mark.parametrize(
+    ("flags", "each"), [([], "-2.00"), (["--team-reward", "--env-kwargs", '{"mask_in": "observation"}'], "0.0")]
+)
+def test_agents_play_for_themselves_or_for_the_team_and_within_their_masks(cli, flags, each):
+    status, output, error = cli(several_agents, "--env", "example_envs:Duel", "--total-timesteps", 2500, *flags)
+    assert status == 0, error
+    assert output.splitlines()[-3:-1] == [f"Evaluation: mean return_{name} {each}" for name in ("left", "right")]
+
+
+@pytest.mark.parametrize("keywords", ['{"keeps_agents": true}', '{"unlike": "observation"}'])
+def test_an_env_that_keeps_its_finished_agents_or_has_unlike_observations_is_played_to_its_end(keywords):
+    args = several_agents.Args(env=RELAY, env_kwargs=keywords, total_timesteps=1, num_teams=1)
+    assert several_agents.train(args)["eval_length_mean"] == 3 + 2 + 1
 
 
 def test_only_playing_agents_take_turns():
@@ -62,7 +86,7 @@ def test_one_policy_learns_each_agents_part():
 @pytest.mark.parametrize(
     ("env", "keywords", "cause"),
     [
-        (RELAY, '{"unlike": "observation"}', "observation space, but first has Discrete(2), and third has Discrete(3)"),
+        ("mpe/no_such-v1", "{}", "nor a PettingZoo id"),
         (RELAY, '{"unlike": "action"}', "same action space"),
         (RELAY, '{"speed": 1}', "speed"),
         (RELAY, "[1]", "JSON object"),
@@ -83,7 +107,7 @@ def test_the_score_is_what_the_team_earns_in_pettingzoos_own_loop(continuous):
     spread = pytest.importorskip("mpe2.simple_spread_v4")
     keywords = {"N": 2, "continuous_actions": continuous}
     settings = {"env_kwargs": json.dumps(keywords), "total_timesteps": 500, "eval_episodes": 1, "run_dir": "run"}
-    summary = several_agents.train(several_agents.Args(env="mpe2.simple_spread_v4:parallel_env", **settings))
+    summary = several_agents.train(several_agents.Args(env="mpe/simple_spread-v4", **settings))
 
     agent, env, total = ppo.load_agent("run"), spread.parallel_env(**keywords), 0.0
     observations, _ = env.reset(seed=ppo.make_seeds("scoring", 1, 1)[0])

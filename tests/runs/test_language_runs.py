@@ -120,7 +120,7 @@ def test_a_wrong_flag_is_named(words, cause, cli):
 def test_a_missing_extra_is_named(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     status, _, error = cli(language)
-    assert (status, ".[language]" in error) == (2, True)
+    assert (status, "pip install transformers" in error) == (2, True)
 
 
 @pytest.mark.parametrize("release", ["release_1fb647e", "format_3", "format_4"])

@@ -86,6 +86,12 @@ def test_an_experiment_of_your_own_and_a_folder_whose_settings_differ():
     assert (changed.returncode, changed.stdout) == (2, "")
     assert changed.stderr.count("seed-4 has --gamma 0.5, but the command has 0.99") == 2
 
+    with open("my ppo.py", "a") as file:
+        file.write("# an edit\n")
+    edited = benchmark(*words, "--gamma", "0.5")
+    assert (edited.returncode, edited.stderr.count("my ppo.py has changed since")) == (2, 2)
+    assert benchmark("--any-code", *words, "--gamma", "0.5").stdout.count("finished") == 2
+
 
 def test_a_slurm_task_takes_one_run_of_your_own_experiment(monkeypatch):
     monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "3")

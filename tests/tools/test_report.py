@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import imageio.v3 as imageio
+import intervals
 import numpy as np
 import peers
 import pytest
@@ -48,6 +49,7 @@ def test_curves_show_the_mean_inside_the_seeds_range():
     write_run("runs/b", 2, 30)
     (panel,) = report.draw(report.group(report.read_source(Path("runs"))), "seconds").axes
     x, y = panel.lines[0].get_data()
+    assert "worst seed to the best" in panel.get_legend().get_title().get_text()
     assert (x[0], x[-1], set(y)) == (1, 2, {20})
     assert set(panel.collections[0].get_paths()[0].vertices[:, 1]) == {10, 30}
 
@@ -150,10 +152,28 @@ def test_the_interquartile_mean_over_tasks_and_its_stratified_interval():
     assert flat == "| flat | 0.00 | 0.00 to 0.00 |"
     assert split == "| split | 0.50 | 0.50 to 0.50 |"  # redrawing across tasks would give a wide interval
     assert mixed.startswith(f"| mixed | {(0.2 + 0.3 + 0.6 + 0.7) / 4:.2f} | ")
-    rng = np.random.default_rng(0)
-    redrawn = np.hstack([rng.choice(task, (20_000, 4)) for task in ([0.1, 0.2, 0.7, 1], [0, 0.3, 0.6, 1])])
-    interval = np.quantile(np.sort(redrawn)[:, 2:6].mean(1), [0.025, 0.975])
-    assert list(map(float, mixed.split(" | ")[2].strip(" |").split(" to "))) == pytest.approx(interval, abs=0.03)
+
+
+@pytest.mark.parametrize("seeds", [2, 3])
+@pytest.mark.parametrize("spreads", [[0.15] * 4, [1, 0.05, 0.05, 0.05]], ids=["alike", "one noisy task"])
+def test_the_intervals_keep_their_level(seeds, spreads):
+    rng, means, spreads = np.random.default_rng(0), np.linspace(0, 1, 4)[:, None], np.array(spreads)[:, None]
+    truth, held = stats.trim_mean(rng.normal(means, spreads, (4, 50_000)).ravel(), 0.25), []
+    for samples in rng.normal(means, spreads, (400, 4, seeds)):
+        middle, half = intervals.interquartile_mean(list(samples))
+        held.append([abs(middle - truth) <= half, abs(samples.mean() - 0.5) <= intervals.half_width(list(samples))])
+    assert np.mean(held, 0).min() >= 0.92  # 95%, less the error of 400 draws
+
+
+def test_the_lead_over_all_tasks_and_the_probability_of_improvement():
+    scores = {"base": ([0, 2], [10, 30]), "idea": ([1, 4], [20, 30])}
+    for name, by_task in scores.items():
+        for task, values in enumerate(by_task):
+            for seed, score in enumerate(values):
+                write_run(f"runs/{name}/{task}/{seed}", seed, score, exp_name=name, env_id=f"Task{task}")
+    row = report.overall_leads_table(report.group(report.read_source(Path("runs"))), "base").splitlines()[-1]
+    # The scaled leads are 1/4, 2/4 and 1/2, 0. Of the pairs of runs, the idea wins 3 of 4, and 2 with a tie.
+    assert row.startswith("| idea | 2 | 0.31 ± ") and row.endswith(" | 69% |")
 
 
 def test_a_peer_is_evaluated_on_our_seeds(monkeypatch):

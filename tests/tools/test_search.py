@@ -2,24 +2,48 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 import search
 from helpers import RECORD, checkpoint, edited, grpo, rows, train
 
 
 @pytest.mark.slow
-def test_the_search_prunes_poor_trials_and_goes_on_where_it_stopped(capsys):
+def test_the_search_prunes_poor_trials_and_goes_on_where_it_stopped():
     train(grpo, total_timesteps=400)
-    assert len(search.main(search.Args(Path("run"), 3, Path("search"))).trials) == 3
-    study = search.main(search.Args(Path("run"), 7, Path("search")))
+    assert len(search.main(search.Args(Path("run"), 3, out=Path("search"))).trials) == 3
+    study = search.main(search.Args(Path("run"), 7, out=Path("search")))
     assert len({trial.params["learning_rate"] for trial in study.trials}) == 10
     assert {trial.state.name for trial in study.trials} == {"COMPLETE", "PRUNED"}
     for trial in study.trials:
         folder = f"search/trial-{trial.number}"
         assert checkpoint(folder)["settings"].items() >= trial.params.items()
         assert (checkpoint(folder)["global_step"] < 400) == (trial.state.name == "PRUNED")
-    best = grpo.parse_args(capsys.readouterr().out.splitlines()[-1].split(": ")[1].split())
-    assert best.learning_rate == pytest.approx(study.best_params["learning_rate"], rel=0.01)
+    assert (
+        checkpoint(f"search/confirm-trial-{study.best_trial.number}/seed-999")["settings"].items()
+        >= study.best_params.items()
+    )
+    assert checkpoint("search/confirm-own/seed-997")["settings"]["gamma"] == grpo.Args.gamma
+
+
+@pytest.mark.parametrize(
+    ("found", "verdict"),
+    [
+        ([0, 1, 2], "No trial has beaten"),
+        ([9, 1, 5], "Ahead, but within the noise, by 2"),
+        ([8, 9, 9], "Best, by 5.67"),
+    ],
+)
+def test_the_winner_must_beat_the_runs_own_settings_on_fresh_seeds(found, verdict, monkeypatch, capsys):
+    train(grpo)
+    scores = iter([np.array([3, 3, 3]), np.array(found)])
+    monkeypatch.setattr(search, "fresh_returns", lambda *_: next(scores))
+    study = search.main(search.Args(Path("run"), 1))
+    last = capsys.readouterr().out.splitlines()[-1]
+    assert last.startswith(verdict)
+    if verdict[0] != "N":
+        best = grpo.parse_args(last.split(": ")[1].split())
+        assert best.learning_rate == pytest.approx(study.best_params["learning_rate"], rel=0.01)
 
 
 def test_a_folder_serves_one_search():

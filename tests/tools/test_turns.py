@@ -6,8 +6,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import turns as module
-from turns import TURNS, in_turns
+from races import turns as module
+from races.turns import TURNS, in_turns
 
 
 def play(letter, calls, turns):

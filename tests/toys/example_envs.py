@@ -72,6 +72,22 @@ class Throttle(Walk):
         return np.zeros(1), float(action[0]), False, False, {"cost": self.unit * float(action[0]) ** 2}
 
 
+class Valve(Dial):
+    """Wants `level` plus `size` times the secret, from a Box of plus or minus `bound`."""
+
+    def __init__(self, level=500.0, size=50.0, bound=np.inf):
+        super().__init__()
+        self.level, self.size, self.action_space = level, size, Box(-bound, bound, (1,))
+
+    def step(self, action):
+        miss = abs(action[0] - wanted(None, self)) / self.size
+        return self.observe(), -miss, False, False, {}
+
+
+def wanted(observation, env):
+    return env.unwrapped.level + env.unwrapped.size * env.unwrapped.secret
+
+
 class Toll(Walk):
     """Whatever the agent does, step t pays 1 and costs t."""
 
@@ -87,11 +103,10 @@ class Toll(Walk):
 class Relay:
     """A parallel env. Agent i plays i + 1 steps, and is paid i + 1 for each action that is its cue plus i."""
 
-    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
     possible_agents = ("first", "second", "third")
 
-    def __init__(self, cut=False, unlike=None, render_mode=None):
-        self.cut, self.unlike, self.render_mode = cut, unlike, render_mode
+    def __init__(self, cut=False, unlike=None, keeps_agents=False, render_mode=None):
+        self.cut, self.unlike, self.keeps_agents, self.render_mode = cut, unlike, keeps_agents, render_mode
 
     def observation_space(self, name):
         return Discrete(3 if (name, self.unlike) == ("third", "observation") else 2)
@@ -108,17 +123,47 @@ class Relay:
         return self.observe(), {name: {} for name in self.agents}
 
     def step(self, actions):
-        assert set(actions) == set(self.agents)
+        assert set(actions) == set(self.possible_agents[self.steps :])
         self.steps += 1
-        numbers = {name: self.possible_agents.index(name) for name in self.agents}
+        numbers = {name: self.possible_agents.index(name) for name in actions}
         rewards = {name: (i + 1) * (actions[name] == (self.cues[name] + i) % 2) for name, i in numbers.items()}
         ended, never = {name: self.steps > i for name, i in numbers.items()}, dict.fromkeys(numbers, False)
         observations = self.observe()
-        self.agents = [name for name in self.agents if not ended[name]]
+        self.agents = [name for name in self.agents if self.keeps_agents or not ended[name]]
         return observations, rewards, *((never, ended) if self.cut else (ended, never)), {name: {} for name in numbers}
 
     def render(self):
         return np.full((8, 8, 3), 50 * self.steps, np.uint8)
+
+    def close(self):
+        pass
+
+
+class Duel:
+    """A parallel env of one step. Action 1 earns 1 and takes 3 from the other. Action 2 pays 100, but is masked."""
+
+    possible_agents = ("left", "right")
+
+    def __init__(self, mask_in="info"):
+        self.mask_in = mask_in
+
+    def observation_space(self, name):
+        return Dict(action_mask=MultiBinary(3)) if self.mask_in == "observation" else Discrete(1)
+
+    def action_space(self, name):
+        return Discrete(3)
+
+    def reset(self, seed=None, options=None):
+        self.agents, mask = list(self.possible_agents), {"action_mask": np.int8([1, 1, 0])}
+        seen, info = (mask, {}) if self.mask_in == "observation" else (0, mask)
+        return dict.fromkeys(self.agents, seen), dict.fromkeys(self.agents, info)
+
+    def step(self, actions):
+        observations, infos = self.reset()
+        left, right = actions["left"], actions["right"]
+        rewards = {"left": [0, 1, 100][left] - 3 * (right == 1), "right": [0, 1, 100][right] - 3 * (left == 1)}
+        self.agents = []
+        return observations, rewards, dict.fromkeys(rewards, True), dict.fromkeys(rewards, False), infos
 
     def close(self):
         pass
@@ -158,5 +203,5 @@ class Readings(gym.Env):
         return observation, self.np_random.normal(), False, False, info
 
 
-for env in Dial, Walk, Throttle, Toll, Readings:
+for env in Dial, Valve, Walk, Throttle, Toll, Readings:
     gym.register(f"examples/{env.__name__}-v0", env, max_episode_steps=5, disable_env_checker=True)

@@ -1,0 +1,1 @@
+"""The parts of the races that `speed.py` runs."""
