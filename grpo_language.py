@@ -108,6 +108,8 @@ class Args:
     """evaluate on all of this file, instead of on the one prompt in five that is otherwise held out"""
     rewards: tuple[str, ...] = ()
     """functions with TRL's signature, each as module:function; their sum replaces a task's reward, or joins an env's"""
+    reward_weights: tuple[float, ...] = ()
+    """a factor in that sum for each of --rewards; by default 1"""
     env_id: str | None = None
     """in place of --task: calculator, or module:Id for an env whose observations and actions are text"""
     env_kwargs: str = "{}"
@@ -211,17 +213,17 @@ class Episode:
         self.columns: Row = self.info | {"prompt": observation}  # what the reward functions get
         self.messages = as_messages(observation)
         self.turns: list[Turn] = []
-        self.env_reward = 0.0
-        self.rewards: dict[str, float] = {}  # from each reward function
+        self.earned, self.final = 0.0, ""  # from the env and the reward functions; the last reply without its thoughts
+        self.rewards: dict[str, float] = {}  # from each reward function, before its weight
         self.notes: dict[str, Any] = {}  # what those functions ask to have logged
         self.ended = self.cut = False
         self.is_scored = True
 
-    def step(self, turn: Turn, text: str) -> None:
-        observation, reward, terminated, truncated, self.info = self.env.step(text)
+    def step(self, turn: Turn, text: str, final: str) -> None:
+        observation, reward, terminated, truncated, self.info = self.env.step(final)
         self.turns.append(turn)
         self.messages.append({"role": "assistant", "content": text})
-        self.env_reward += float(reward)
+        self.earned, self.final = self.earned + float(reward), final
         self.ended = bool(terminated or truncated)
         self.cut |= bool(truncated and not terminated)
         if not self.ended:
@@ -229,7 +231,7 @@ class Episode:
 
     @property
     def total_reward(self) -> float:
-        return self.env_reward + sum(self.rewards.values()) if self.is_scored else math.nan
+        return self.earned if self.is_scored else math.nan
 
     @property
     def tokens(self) -> list[int]:
@@ -251,16 +253,19 @@ def play(episodes: list[Episode], policy: "Policy", args: Args, demonstrate: boo
     for _ in range(args.max_turns):
         prompts = {episode: policy.encode(episode.messages, set(episode.tokens)) for episode in going}
         turns = {episode: Turn(prompt, episode.noise) for episode, prompt in prompts.items() if policy.has_room(prompt)}
-        if demonstrate:
-            for episode, turn in turns.items():
-                turn.completion = policy.as_completion(episode.info["demonstration"])
-                check_length(f"--env-id {args.env_id} has a demonstration", len(turn.completion), args)
-        else:
-            for piece in pieces(list(turns.values()), policy.sampling_size, SAMPLING_ROOM * args.piece_tokens):
-                policy.sample(piece)
+        for episode, turn in turns.items() if demonstrate else ():
+            shown = episode.info.get("demonstration")
+            if shown is not None and len(policy.as_completion(shown)) <= args.max_new_tokens:
+                turn.completion = policy.as_completion(shown)
+            else:
+                policy.withhold("the env gives none for a turn, or one past --max-new-tokens, so the model plays it")
+        unwritten = [turn for turn in turns.values() if not turn.completion]
+        for piece in pieces(unwritten, policy.sampling_size, SAMPLING_ROOM * args.piece_tokens):
+            policy.sample(piece)
         for episode, turn in turns.items():
             episode.cut |= turn.completion[-1] not in policy.end_tokens
-            episode.step(turn, policy.decode(turn.completion))
+            text = policy.decode(turn.completion)
+            episode.step(turn, text, policy.final_part(text))
         going = [episode for episode in turns if not episode.ended]
     for episode in episodes:
         episode.cut |= not episode.ended  # it ran out of turns or of context
@@ -303,14 +308,20 @@ def add_demonstrations(groups: list[list[Episode]], policy: "Policy", task: "Tas
 def demonstration_for(group: list[Episode], policy: "Policy", task: "Task", args: Args) -> str | None:
     """A bare answer would teach a model that reasons to skip its reasoning, so such a model is never shown one."""
     given = group[0].columns.get("demonstration")
+    said = " ".join([args.system_prompt or "", *(each["content"] for episode in group for each in episode.messages)])
     if args.env_id:
-        return None if policy.thinks and "</think>" not in str(given) else given
-    if not task.wants_bare_answers or policy.thinks:
+        if given is None or policy.final_part(given) != given or not (policy.thinks or "<think>" in said):
+            return given
+        policy.withhold("the model thinks, and the env's have no thoughts. Turn thinking off with --template-kwargs")
+    elif given or not task.wants_bare_answers:
+        if not given:
+            policy.withhold('a problem has no "demonstration", and a bare answer suits no other reward or working')
         return given
-    said = [message["content"] for episode in group for message in episode.messages]
-    if FINAL_MARK.search(" ".join([args.system_prompt or "", *said])):
-        return None
-    return answer_text(group[0].columns["answer"])
+    elif policy.thinks or FINAL_MARK.search(said):
+        policy.withhold('a bare answer would train reasoning away. Add a "demonstration" column, or turn thinking off')
+    else:
+        return answer_text(group[0].columns["answer"])
+    return None
 
 
 # ===================================================== Advantages =====================================================
@@ -466,10 +477,16 @@ class Policy(nn.Module):
         self.context = getattr(model.config.get_text_config(), "max_position_embeddings", math.inf)
         self.recurrent_layers = recurrent_layers(model)
         self.controls = control_tokens(self.tokenizer)
+        self.marks = final_marks(self.tokenizer, self.controls)
         self.end_tokens = end_tokens(model, self.tokenizer, self.controls)
+        ending = rendered(self.tokenizer, {"content": "My reply"}).partition("My reply")[2]
+        self.closing = ending.partition(str(self.tokenizer.decode(self.end_tokens[0])))[
+            0
+        ]  # between a reply and its end
         model.generation_config.eos_token_id = self.end_tokens  # for whoever uses the saved model
         set_chat_template(self.tokenizer, args)
-        self.thinks = thinks(self.tokenizer)
+        self.thinks = thinks(self.tokenizer, self.marks)
+        self.withhold = lru_cache(lambda reason: is_first_process() and say(f"Demonstrations are withheld: {reason}"))
 
     def encode(self, messages: list[Message], written: Collection[int] = ()) -> Tokens:
         """Control tokens that were typed into a message stay text. Those that the model has `written` stay tokens."""
@@ -491,6 +508,11 @@ class Policy(nn.Module):
     def decode(self, completion: Tokens) -> str:
         """Without the end token, but with any other special one, such as </think>."""
         return str(self.tokenizer.decode([token for token in completion if token not in self.end_tokens]))
+
+    def final_part(self, reply: str) -> str:
+        """What follows any thoughts. It is all that an env, the default reward and "Exactly right" look at."""
+        final = re.split("|".join(rf"{re.escape(mark)}\s*" for mark in self.marks), reply)[-1]
+        return final.removesuffix(self.closing)
 
     def as_completion(self, text: str) -> Tokens:
         tokens = self.tokenizer.encode(text, add_special_tokens=False)
@@ -597,6 +619,9 @@ class Policy(nn.Module):
     def load_state_dict(self, state: dict[str, Any]) -> None:  # type: ignore[override]
         if state.get("checksums", self.checksums) != self.checksums:
             raise UsageError("--model has other weights than the run started from: give the place of those as --model")
+        for name, parameter in self.named_parameters():  # an earlier release trained some embeddings
+            if name in state and not parameter.requires_grad:
+                parameter.requires_grad_(not parameter.cpu().equal(state[name]))
         for name, parameter in self.trained().items():
             if name not in state or state[name].shape != parameter.shape:
                 raise UsageError(f"the saved run does not fit this --model or --lora-rank, at {name}")
@@ -668,7 +693,8 @@ def load_model(args: Args) -> tuple[Any, Any, list[str]]:
             model = peft.get_peft_model(model, lora)
         except ValueError as error:
             raise ValueError(f"LoRA does not suit it, so give --lora-rank 0. {error}") from None
-    model.get_input_embeddings().requires_grad_(False)
+    for table in model.get_input_embeddings(), *(each for each in model.modules() if isinstance(each, nn.Embedding)):
+        table.requires_grad_(False)
 
     has_tokenizer = not is_adapter or transformers.utils.has_file(args.model, "tokenizer_config.json")
     source = args.model if has_tokenizer else base
@@ -716,7 +742,8 @@ def end_tokens(model: Any, tokenizer: Any, controls: Collection[int]) -> list[in
         for later in [], chat[:1]:  # in some templates, only the next message's role ends a reply
             ending = tokenizer.apply_chat_template(chat + later, tokenize=False).partition("My reply")[2]
             tokens += tokenizer.encode(ending, add_special_tokens=False)
-    tokens = [token for token in tokens if token in controls][:1]
+    passed = tokenizer.encode(after_thoughts(tokenizer), add_special_tokens=False)  # these end a thought too
+    tokens = [token for token in tokens if token in controls and token not in passed][:1]
     tokens += [tokenizer.eos_token_id, *np.atleast_1d(model.generation_config.eos_token_id).tolist()]
     tokens = [token for token in tokens if token is not None]
     if not tokens:
@@ -792,13 +819,54 @@ def template_fault(tokenizer: Any, messages: list[Message]) -> str | None:
     return f"it drops a {lost[0]} message" if lost else None
 
 
-def thinks(tokenizer: Any) -> bool:
-    """Whether the template has a place for thoughts, and leaves it open for the reply."""
-    if not re.search("</think>|thinking|reasoning", tokenizer.chat_template or ""):
-        return False
-    chat = [{"role": "user", "content": "1"}]
-    prompt = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
-    return not prompt.rstrip().endswith("</think>")
+def rendered(tokenizer: Any, reply: Message | None = None, **settings: Any) -> str:
+    """A chat of one question, up to where the reply begins or with the reply. Empty if the template refuses that."""
+    from jinja2 import TemplateError
+
+    chat = [{"role": "user", "content": "1"}, *([reply | {"role": "assistant"}] if reply else [])]
+    with suppress(TemplateError, ValueError):
+        return tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=not reply, **settings)
+    return ""
+
+
+def after_thoughts(tokenizer: Any) -> str:
+    """What the template writes between a reply's thoughts and its answer, if it keeps thoughts."""
+    thoughts = dict.fromkeys(["reasoning_content", "reasoning", "thinking"], "My thoughts")
+    text = rendered(tokenizer, thoughts | {"content": "My reply"})
+    return text.partition("My thoughts")[2].partition("My reply")[0].strip()
+
+
+def final_marks(tokenizer: Any, controls: Collection[int]) -> list[str]:
+    """The texts after which a reply's final part begins, as the template shows by how it writes a reply."""
+    between = after_thoughts(tokenizer)
+    lead = (
+        rendered(tokenizer, {"content": "My reply"}).removeprefix(rendered(tokenizer)).partition("My reply")[0].strip()
+    )
+    marks = [
+        "</think>",
+        lead if lead and between.endswith(lead) else between,
+    ]  # even a reply with no thought has a lead
+    for token in tokenizer.convert_ids_to_tokens(list(controls)):  # one that ends thoughts may be cut out with them
+        text = (
+            rendered(tokenizer, {"content": f"My thoughts{token}My reply"})
+            if token in str(tokenizer.chat_template)
+            else ""
+        )
+        if "My reply" in text and f"{token}My reply" not in text:
+            marks.append(token)
+    return list(filter(None, marks))
+
+
+def thinks(tokenizer: Any, marks: list[str]) -> bool:
+    """By how the prompt ends, or else by whether it differs from the one that has thinking switched off."""
+    prompt = rendered(tokenizer)
+    if prompt.rstrip().endswith(("<think>", *marks)):
+        return prompt.rstrip().endswith("<think>")
+    for switch, on, off in ("enable_thinking", True, False), ("reasoning_effort", "high", "none"):
+        if rendered(tokenizer, **{switch: on}) != rendered(tokenizer, **{switch: off}):
+            return prompt != rendered(tokenizer, **{switch: off})
+    reply = rendered(tokenizer, {"content": "My reply"})
+    return any(reply.startswith(prompt) and reply[len(prompt) :].lstrip().startswith(mark) for mark in marks)
 
 
 # ===================================================== Processes ======================================================
@@ -957,16 +1025,12 @@ def check_problems(task: Task, policy: Policy, args: Args) -> None:
         if is_default:
             answer = final_answer(str(answer_text(episode.columns["answer"])))
             lengths[f"{place} has an answer"] = len(policy.as_completion(answer))
-        demonstration = demonstration_for([episode], policy, task, args)
-        if demonstration and args.demonstrations and task.training_seeds:
+        trains_on_them = args.demonstrations and task.training_seeds
+        if trains_on_them and (demonstration := demonstration_for([episode], policy, task, args)):
             lengths[f"{place} has a demonstration"] = len(policy.as_completion(demonstration))
-            if is_default and credit(demonstration, episode.columns["answer"]) < 1:
+            if is_default and credit(policy.final_part(demonstration), episode.columns["answer"]) < 1:
                 raise UsageError(f"{place} has a demonstration that is not right: end it with #### and the answer")
-    for what, length in sorted(lengths.items(), key=lambda item: -item[1]):
-        check_length(what, length, args)
-
-
-def check_length(what: str, length: int, args: Args) -> None:
+    what, length = max(lengths.items(), key=lambda item: item[1], default=("", 0))
     if length > args.max_new_tokens:
         raise UsageError(f"{what} that needs --max-new-tokens {length} or more")
 
@@ -1176,6 +1240,7 @@ NUMBER = re.compile(r"-?(0|[1-9]\d*|[1-9]\d{0,2}(,\d{3})+)(\.\d+)?")  # so 007 i
 def add_rewards(episodes: list[Episode], task: Task, iteration: int, args: Args) -> None:
     """Call each reward function once for all episodes, as TRL does. None or NaN means that it does not apply."""
     keywords = reward_keywords(episodes, iteration, args)
+    weights = dict(zip(task.rewards, args.reward_weights, strict=False))
     for name, function in task.rewards.items() if episodes else ():
         values = function(**keywords)
         if inspect.iscoroutine(values):
@@ -1185,11 +1250,11 @@ def add_rewards(episodes: list[Episode], task: Task, iteration: int, args: Args)
         for episode, value in zip(episodes, values, strict=True):
             if value is not None and not math.isnan(float(value)):
                 episode.rewards[name] = float(value)
+                episode.earned += weights.get(name, 1) * float(value)
     for episode in episodes:
         episode.is_scored = bool(args.env_id or episode.rewards)
         if episode.is_scored and not math.isfinite(episode.total_reward):
-            rewards = {"env": episode.env_reward} | episode.rewards
-            raise RunError(f"NaN or infinite reward in {rewards}, for {episode.messages}")
+            raise RunError(f"NaN or infinite reward from the env or in {episode.rewards}, for {episode.messages}")
 
 
 @lru_cache
@@ -1221,6 +1286,7 @@ def reward_keywords(episodes: list[Episode], iteration: int, args: Args) -> dict
         is_text = isinstance(prompt, str) and not args.env_id
         keywords["completions"].append(replies[0]["content"] if is_text else replies)
     keywords["completion_ids"] = [episode.tokens for episode in episodes]
+    keywords["completion_final"] = [episode.final for episode in episodes]
     keywords["completion_cut"] = [episode.cut for episode in episodes]
     keywords["trainer_state"] = TrainerState(global_step=iteration, max_steps=args.iterations)
     return keywords | {"log_metric": log_metric, "log_extra": log_extra}
@@ -1237,18 +1303,15 @@ def load_rewards(args: Args) -> dict[str, Callable]:
     return rewards
 
 
-def text_of(completion: str | list[Message]) -> str:
-    return completion if isinstance(completion, str) else completion[-1]["content"]
-
-
 def module_reward(reward: Callable, completions: list[Any], answer: list[Any], **_: Any) -> list[float]:
-    return [reward(text_of(completion), right) for completion, right in zip(completions, answer, strict=True)]
+    texts = [each if isinstance(each, str) else each[-1]["content"] for each in completions]
+    return list(map(reward, texts, answer))
 
 
-def answer_reward(completions: list[Any], answer: list[Any], completion_cut: list[bool], **_: Any) -> list[float]:
+def answer_reward(completion_final: list[str], answer: list[Any], completion_cut: list[bool], **_: Any) -> list[float]:
     """The default reward. What was cut earns half, so that the model learns to stop."""
-    cases = zip(completions, answer, completion_cut, strict=True)
-    return [credit(text_of(completion), right) * (0.5 if cut else 1) for completion, right, cut in cases]
+    cases = zip(completion_final, answer, completion_cut, strict=True)
+    return [credit(final, right) * (0.5 if cut else 1) for final, right, cut in cases]
 
 
 def credit(completion: str, answer: Any) -> float:
@@ -1477,7 +1540,7 @@ class Run(ExitStack):
         name = re.sub(r"[^\w.-]", "-", f"{self.task_name[-80:]}__{args.exp_name[:30]}__{args.seed}")
         new_folder = f"runs/{name}__{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
         self.folder = folder_of(args.resume) if args.resume else Path(args.run_dir or new_folder).expanduser()
-        self.iteration, self.global_step, self.seconds, self.saved_at = 0, 0, 0.0, -math.inf
+        self.iteration, self.global_step, self.seconds, self.next_save = 0, 0, 0.0, 0.0
         self.ended_early, self.wandb_id, self.tied_for = False, None, 0
         self.wandb: Any = None
 
@@ -1550,6 +1613,8 @@ class Run(ExitStack):
         (self.folder / f"{name}.tmp").replace(self.folder / name)
 
     def save(self) -> None:
+        """The next one waits twenty times as long as this took, so that a large model or a slow disk still trains."""
+        began = time.monotonic()
         if not all(tensor.isfinite().all() for tensor in self.agent.trained().values()):
             raise RunError(f"NaN or infinite weight at step {self.global_step}")
         state = {"format_version": FORMAT_VERSION, "script": SCRIPT, "settings": plain_settings(self.args)}
@@ -1560,7 +1625,7 @@ class Run(ExitStack):
             torch.save(tree_map_only(Tensor, Tensor.cpu, state), file)
         with self.replacing("config.json") as file:
             file.write(json.dumps(self.config, indent=2).encode())
-        self.saved_at = self.seconds
+        self.next_save = time.monotonic() + max(CHECKPOINT_SECONDS, 20 * (time.monotonic() - began))
 
     def is_over(self) -> bool:
         return self.ended_early or self.iteration >= self.args.iterations
@@ -1587,11 +1652,11 @@ class Run(ExitStack):
         self.ended_early = any(gathered([wants_to_end]))
 
     def write(self, row: dict[str, float]) -> None:
-        if self.saved_at < 0:  # before the first row, so that a folder with anything in it can be resumed
+        if not (self.next_save or self.args.resume):  # before the first row, so that any folder in use can be resumed
             self.save()
         with open(self.folder / "metrics.jsonl", "a", encoding="utf-8") as file:
             print(json.dumps(row), file=file)
-        if self.seconds - self.saved_at > CHECKPOINT_SECONDS:
+        if time.monotonic() > self.next_save:
             self.save()
 
     def report(self, row: dict[str, float], records: list[Record]) -> None:
@@ -1618,9 +1683,9 @@ class Run(ExitStack):
         summary = score(records, self.args, self.folder)
         summary |= {"global_step": self.global_step, "train_seconds": self.seconds}
         if is_first_process():
-            self.agent.export(self.folder)
             with self.replacing("summary.json") as file:
                 file.write(json.dumps(summary, indent=2).encode())
+            self.agent.export(self.folder)  # last, since merging an adapter may run out of memory
             say(f"Model: {self.folder / 'model'}\nLearning curve: {self.draw_curve()}")
         show(records, "Evaluation")
         if self.wandb:
@@ -1680,15 +1745,15 @@ def folder_of(source: str | Path) -> Path:
     return path.parent if path.is_file() else path
 
 
-def read_checkpoint(source: str | Path) -> dict[str, Any]:
-    """From a run folder or one of its .pt files, in today's format."""
+def read_checkpoint(source: str | Path, glance: bool = False) -> dict[str, Any]:
+    """From a run folder or its .pt file, in today's format. A `glance` neither reads the weights nor checks them."""
     path = Path(source).expanduser()
     path = path / "checkpoint.pt" if path.is_dir() else path
     try:
         with zipfile.ZipFile(path) as archive:
-            if archive.testzip():  # torch.load would not notice
+            if not glance and archive.testzip():  # torch.load would not notice
                 raise zipfile.BadZipFile("a checksum is wrong")
-        saved = torch.load(path, "cpu", weights_only=True)
+        saved = torch.load(path, "cpu", weights_only=True, mmap=glance)
     except Exception as error:  # a damaged file fails in many ways
         raise UsageError(f"{path} is missing, cut short or damaged: {error!r:.200}") from None
     return upgraded(saved)
@@ -1731,7 +1796,7 @@ def load_args(source: str | Path) -> Args:
         script, version = config.pop("script"), config.pop("versions", {}).get("format", 0)
         saved = upgraded({"format_version": version, "script": script, "settings": config})
     else:
-        saved = read_checkpoint(source)
+        saved = read_checkpoint(source, glance=True)
     defaults = vars(Args())
     settings = defaults | saved["settings"] | {"run_dir": None, "resume": None, "cuda": False}
     if saved["script"] != SCRIPT or len(settings) > len(defaults):
@@ -1778,6 +1843,8 @@ def check_args(args: Args) -> None:
     require(args, "above 0", lambda x: x > 0, "learning_rate max_new_tokens max_turns piece_tokens eval_episodes")
     if args.env_id and (args.task != Args.task or args.test_file):
         raise UsageError(f"--env-id {args.env_id} takes the place of --task and --test-file: give one or the other")
+    if args.reward_weights and np.isfinite(args.reward_weights).sum() != len(args.rewards):
+        raise UsageError(f"--reward-weights needs a finite number for each of the {len(args.rewards)} --rewards")
     if not args.env_id and json_object(args.env_kwargs, "--env-kwargs"):
         raise UsageError("--env-kwargs needs --env-id")
     if "" in (args.run_dir, args.resume, args.evaluate, args.task, args.test_file, args.env_id):
@@ -1840,8 +1907,8 @@ def completed(given: dict[str, Any]) -> dict[str, Any]:
 
 def settled(args: Args) -> Args:
     """A checked copy of the settings, with each in the form in which it is saved."""
-    check_args(args)
     args = replace(args, rewards=tuple(np.atleast_1d(args.rewards).tolist()))  # a program may give just one
+    check_args(args)
     inherited, fixed = saved_settings(vars(args))
     defaults = replace(args, **inherited)
     ours, saved = plain_settings(args), plain_settings(defaults)
@@ -1855,12 +1922,12 @@ def settled(args: Args) -> Args:
     if args.evaluate and args.run_dir:
         raise UsageError("--evaluate writes to the evaluated run's folder, so it takes no --run-dir")
     source = args.resume or args.evaluate
-    if source and ours["model"] != saved["model"] and "checksums" not in read_checkpoint(source)["agent"]:
+    if source and ours["model"] != saved["model"] and "checksums" not in read_checkpoint(source, True)["agent"]:
         raise UsageError(f"--model must stay {saved['model']}, since this run was saved with no checksum of it")
     if args.resume:
         if args.run_dir and not same_path(args.run_dir, folder_of(args.resume)):
             raise UsageError("--resume goes on in the run's folder. For a new run, give its model/ as --model")
-        taken = read_checkpoint(args.resume)["iteration"]
+        taken = read_checkpoint(args.resume, glance=True)["iteration"]
         if args.iterations < taken:
             raise UsageError(f"--iterations {args.iterations} conflicts with the run's {taken} iterations so far")
     return args

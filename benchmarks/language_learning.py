@@ -31,6 +31,8 @@ EXPERIMENTS = {
     "tickets": "--task tickets.jsonl --test-file tickets_test.jsonl --system-prompt 'Name the team and the order.'",
     "calculator": "--env-id calculator",
 }
+CONTROL = ", demonstrations alone"  # these run language_control.py
+EXPERIMENTS |= {name + CONTROL: EXPERIMENTS[name] for name in ("steps", "calculator")}
 
 
 @dataclass
@@ -64,7 +66,8 @@ def run(experiment: str, seed: int, threads: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         write_files(Path(folder))
         flags = [*shlex.split(EXPERIMENTS[experiment]), f"--seed={seed}", "--run-dir=run"]
-        output, cost = measured([sys.executable, str(HERE.parent / "grpo_language.py"), *flags], folder, threads)
+        script = HERE / "language_control.py" if experiment.endswith(CONTROL) else HERE.parent / "grpo_language.py"
+        output, cost = measured([sys.executable, str(script), *flags], folder, threads)
         summary = json.loads(Path(folder, "run/summary.json").read_text())
         rows = [json.loads(line) for line in Path(folder, "run/metrics.jsonl").read_text().splitlines()]
     print(output)

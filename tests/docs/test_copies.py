@@ -35,7 +35,7 @@ OWN = {
         Args.__init__ completed saved_settings Window Window.__init__ gae""",
     grpo_language: """SCRIPT Args train play update make_env evaluate score show CHECKPOINT_SECONDS Run Run.__init__
         Run.__enter__ Run.restore Run.save Run.is_over Run.record Run.finish Run.draw_curve config_of load_args
-        Args.__init__ completed check_args saved_settings settled""",
+        Args.__init__ completed check_args saved_settings settled read_checkpoint""",
 }
 
 
@@ -79,7 +79,7 @@ def test_shared_code_is_identical():
 def test_the_other_two_scripts_share_what_they_can(other):
     shared = {name: text for name, text in definitions(other).items() if name in DEFINED[ppo]}
     assert {name for name, text in shared.items() if text != DEFINED[ppo][name]} == set(OWN[other].split())
-    assert {"Run.lock", "Run.replacing", "read_checkpoint", "parse_args", "main"} <= shared.keys()
+    assert {"Run.lock", "Run.replacing", "upgraded", "parse_args", "main"} <= shared.keys()
 
 
 def test_every_script_has_all_of_the_shared_sections(script):

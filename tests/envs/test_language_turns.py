@@ -110,10 +110,12 @@ def test_the_models_reply_comes_back_as_the_tokens_that_it_wrote(template, is_sp
     assert str(first.completion[:-1])[1:-1] in str(second.prompt)
 
 
-def test_a_later_demonstration_that_is_too_long_is_refused(cli):
+@pytest.mark.parametrize("keywords", ["{}", '{"once": true}'], ids=["too long", "missing"])
+def test_the_model_itself_plays_a_later_turn_that_has_no_demonstration_to_show(cli, keywords, monkeypatch):
     save_chat_model()
-    status, _, error = cli(language, *flags(small(env_id="text_envs:Lookup-v0")))
-    assert (status, "needs --max-new-tokens 22" in error, Path("run/checkpoint.pt").exists()) == (2, True, False)
+    script_replies(monkeypatch, lambda prompt: "7391<end>" if "code?" in prompt else "no<end>")
+    status, output, _ = cli(language, *flags(small(env_id="text_envs:Lookup-v0", env_kwargs=keywords)))
+    assert (status, output.count("so the model plays it"), rows()[0]["charts/demonstrated_groups"]) == (0, 1, 1)
 
 
 def test_a_bug_in_the_env_keeps_its_traceback_and_the_checkpoint_stands(cli):

@@ -121,3 +121,11 @@ def test_async_rewards_keep_one_loop_even_inside_a_notebooks():
 
     assert asyncio.run(cell())["eval_return_mean"] == 3
     assert len(loops) == 3 and len(set(loops)) == 1 and not loops[0].is_closed()
+
+
+def test_rewards_take_weights_and_are_logged_without_them(cli, monkeypatch):
+    save_with_template("qwen2_5")
+    script_replies(monkeypatch, lambda _: "4<end>")
+    summary = language.train(small_args(rewards=(ends_in_four, brief), reward_weights=(3, 50), iterations=0))
+    assert (summary["eval_return_mean"], summary["eval_rewards/ends_in_four_mean"]) == (3 - 50 * 0.02, 1)
+    assert "for each of the 0 --rewards" in cli(language, "--reward-weights", 2)[2]

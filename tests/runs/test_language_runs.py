@@ -3,7 +3,10 @@
 import json
 import shutil
 import sys
+import time
+import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import filelock
 import pytest
@@ -97,6 +100,54 @@ def test_a_folder_whose_first_save_was_killed_can_be_used_again(settings, monkey
     )
 
 
+def test_a_slow_disk_takes_under_a_tenth_of_the_run(settings, monkeypatch):
+    """On this clock, an iteration takes 30 seconds and a save 100."""
+    clock, saves = [1.0], []
+
+    def passing(seconds, function):
+        def timed(*given):
+            clock[0] += seconds
+            return function(*given)
+
+        return timed
+
+    monkeypatch.setattr(language, "time", SimpleNamespace(monotonic=lambda: clock[0], strftime=time.strftime))
+    monkeypatch.setattr(torch, "save", passing(100, lambda *_: saves.append(clock[0])))
+    monkeypatch.setattr(language, "update", passing(30, lambda *_: {"charts/tied_groups": 0}))
+    language.train(language.Args(**settings | {"iterations": 100, "n_groups": 1, "max_new_tokens": 1}))
+    assert len(saves) == 3 and 100 * len(saves) < clock[0] / 10
+
+
+def test_a_resume_reads_the_whole_checkpoint_once_and_its_config_gives_the_same_settings(settings, cli, monkeypatch):
+    language.train(language.Args(**settings))
+    assert language.load_args("run/config.json") == language.load_args("run")
+    checks, testzip = [], zipfile.ZipFile.testzip
+    monkeypatch.setattr(zipfile.ZipFile, "testzip", lambda archive: checks.append(1) or testzip(archive))
+    assert (cli(language, "--resume", "run", "--iterations", 4)[0], len(checks)) == (0, 1)
+
+
+def test_running_out_of_memory_in_the_merge_loses_nothing(settings, monkeypatch):
+    def merged(_):
+        raise MemoryError
+
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(language, "merged", merged)
+        language.train(language.Args(**settings, lora_rank=2))
+    summary = json.loads(Path("run/summary.json").read_text())
+    assert Path("run/adapter/adapter_model.safetensors").exists()
+    assert language.train(language.Args(resume="run")) == summary
+    assert Path("run/model/model.safetensors").exists()
+
+
+def test_every_embedding_is_frozen_unless_a_saved_run_has_trained_it():
+    save_model(kind="gpt2")  # whose positions are a second table
+    policy, name = language.Policy(language.Args(model="tiny")), "model.transformer.wpe.weight"
+    assert not any("wte" in each or "wpe" in each for each in policy.trained())
+    moved = policy.get_parameter(name).detach() + 1
+    policy.load_state_dict(policy.state_dict() | {name: moved})
+    assert_close(policy.state_dict()[name], moved)
+
+
 def test_groups_that_keep_tying_are_explained(cli):
     assert "nothing can be learned" in cli(language, *flags(small(task=write_task("0"), iterations=10)))[1]
     assert {row["charts/tied_groups"] for row in rows()} == {1}
@@ -123,11 +174,11 @@ def test_a_missing_extra_is_named(cli, monkeypatch):
     assert (status, "pip install transformers" in error) == (2, True)
 
 
-@pytest.mark.parametrize("release", ["release_1fb647e", "format_3", "format_4"])
+@pytest.mark.parametrize("release", ["release_1fb647e", "format_3", "format_4", "format_5"])
 def test_a_saved_run_scores_the_same_and_resumes(release, cli):
     shutil.copytree(TESTS / "released" / release / "grpo_language", ".", dirs_exist_ok=True)
     expected, saved_rows, before = json.loads(Path("expected.json").read_text()), rows(), weights()
-    if release != "format_4":  # which knows its base by a checksum
+    if release not in ("format_4", "format_5"):  # which know their base by a checksum
         assert "--model must stay base" in cli(language, "--evaluate", "run", "--model", "other")[2]
     summary = language.train(language.Args(evaluate="run"))
     for key in "eval_return_mean", "eval_return_std":

@@ -13,7 +13,7 @@ from helpers import ROOT, checkpoint, contents, grpo, hybrid, ppo, rows
 
 ACTIONS = json.loads((ROOT / "tests/released/actions.json").read_text())
 every_release = pytest.mark.parametrize(
-    "release", ["format_1", "format_2", "release_1fb647e", "format_3", "release_604f6c5", "format_4"]
+    "release", ["format_1", "format_2", "release_1fb647e", "format_3", "release_604f6c5", "format_4", "format_5"]
 )
 pytestmark = pytest.mark.every_script
 

@@ -41,13 +41,18 @@ KINDS = {
 }
 
 
-def save_model(folder="tiny", kind="llama", template=None, special=(), characters=CHARACTERS, **config):
+def tiny_tokenizer(template, special, characters):
     vocabulary = {token: number for number, token in enumerate(["<unk>", "<end>", *characters])}
     backend = Tokenizer(models.WordLevel(vocabulary, "<unk>"))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.Split("", "isolated"), decoders.Fuse()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<end>", eos_token="<end>")
     tokenizer.add_special_tokens({"extra_special_tokens": list(special)})
     tokenizer.chat_template = template
+    return tokenizer
+
+
+def save_model(folder="tiny", kind="llama", template=None, special=(), characters=CHARACTERS, **config):
+    tokenizer = tiny_tokenizer(template, special, characters)
     settings = SIZES | KINDS[kind] | {"vocab_size": len(tokenizer), "eos_token_id": END, "bos_token_id": END} | config
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **settings))

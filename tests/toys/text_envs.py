@@ -45,7 +45,10 @@ class Fragile(Chat):
 
 
 class Lookup(gym.Env):
-    """Its second observation is a tool's message."""
+    """Its second observation is a tool's message. With `once`, only its reset has a demonstration."""
+
+    def __init__(self, once=False):
+        self.once = once
 
     def reset(self, *, seed=None, options=None):
         self.asked = False
@@ -53,7 +56,9 @@ class Lookup(gym.Env):
 
     def step(self, reply):
         ended, self.asked = self.asked, True
-        info = {"demonstration": "It is 7391, I am told", "is_success": ended and "7391" in reply}
+        info = {"is_success": ended and "7391" in reply}
+        if not self.once:
+            info["demonstration"] = "It is 7391, I am told"
         return [{"role": "tool", "content": "code 7391"}], float(info["is_success"]), ended, False, info
 
 
