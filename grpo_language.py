@@ -480,13 +480,11 @@ class Policy(nn.Module):
         self.marks = final_marks(self.tokenizer, self.controls)
         self.end_tokens = end_tokens(model, self.tokenizer, self.controls)
         ending = rendered(self.tokenizer, {"content": "My reply"}).partition("My reply")[2]
-        self.closing = ending.partition(str(self.tokenizer.decode(self.end_tokens[0])))[
-            0
-        ]  # between a reply and its end
+        self.closing = ending.rpartition(str(self.tokenizer.decode(self.end_tokens[0])))[0]  # what comes before its end
         model.generation_config.eos_token_id = self.end_tokens  # for whoever uses the saved model
         set_chat_template(self.tokenizer, args)
         self.thinks = thinks(self.tokenizer, self.marks)
-        self.withhold = lru_cache(lambda reason: is_first_process() and say(f"Demonstrations are withheld: {reason}"))
+        self.said: set[str] = set()
 
     def encode(self, messages: list[Message], written: Collection[int] = ()) -> Tokens:
         """Control tokens that were typed into a message stay text. Those that the model has `written` stay tokens."""
@@ -508,6 +506,11 @@ class Policy(nn.Module):
     def decode(self, completion: Tokens) -> str:
         """Without the end token, but with any other special one, such as </think>."""
         return str(self.tokenizer.decode([token for token in completion if token not in self.end_tokens]))
+
+    def withhold(self, reason: str) -> None:
+        if reason not in self.said and is_first_process():
+            say(f"Demonstrations are withheld: {reason}")
+        self.said.add(reason)
 
     def final_part(self, reply: str) -> str:
         """What follows any thoughts. It is all that an env, the default reward and "Exactly right" look at."""
@@ -619,9 +622,9 @@ class Policy(nn.Module):
     def load_state_dict(self, state: dict[str, Any]) -> None:  # type: ignore[override]
         if state.get("checksums", self.checksums) != self.checksums:
             raise UsageError("--model has other weights than the run started from: give the place of those as --model")
-        for name, parameter in self.named_parameters():  # an earlier release trained some embeddings
-            if name in state and not parameter.requires_grad:
-                parameter.requires_grad_(not parameter.cpu().equal(state[name]))
+        for name, table in self.named_parameters():  # an earlier release trained some embeddings
+            if name in state and not table.requires_grad:
+                table.requires_grad_(not table.cpu().equal(state[name]))
         for name, parameter in self.trained().items():
             if name not in state or state[name].shape != parameter.shape:
                 raise UsageError(f"the saved run does not fit this --model or --lora-rank, at {name}")
@@ -819,7 +822,7 @@ def template_fault(tokenizer: Any, messages: list[Message]) -> str | None:
     return f"it drops a {lost[0]} message" if lost else None
 
 
-def rendered(tokenizer: Any, reply: Message | None = None, **settings: Any) -> str:
+def rendered(tokenizer: Any, reply: Message | None = None, /, **settings: Any) -> str:
     """A chat of one question, up to where the reply begins or with the reply. Empty if the template refuses that."""
     from jinja2 import TemplateError
 

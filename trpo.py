@@ -1078,9 +1078,9 @@ def compare_with_start(start: str | Path, summary: Summary, args: Args) -> None:
     """Score the trained agent that this run started from on the same episodes, and name it if it is clearly better."""
     agent = make_agent(replace(args, init_from=str(start), resume=None))
     returns = [episode["episodic_return"] for episode in evaluate(agent, args)]
-    error = math.hypot(np.std(returns), summary["eval_return_std"]) / math.sqrt(len(returns))
-    if np.mean(returns) - summary["eval_return_mean"] > 2 * error + 1e-6 * abs(returns[0]):
-        say(f"The run has ended below its start. The better agent, which scores {digits(np.mean(returns))}, is {start}")
+    mean, spread = sum(returns) / len(returns), math.hypot(np.std(returns), summary["eval_return_std"])
+    if mean - summary["eval_return_mean"] > 2 * spread / math.sqrt(len(returns)) + 1e-6 * abs(mean):
+        say(f"The run has ended below its start. The better agent, which scores {digits(mean)}, is {start}")
 
 
 def say(text: str) -> None:
@@ -1458,9 +1458,9 @@ def load_weights(agent: Agent, env: gym.Env, saved: dict[str, Any], is_new_run: 
     """Take over a saved agent, unless it would not act here as it did where it was saved."""
     if "spaces" not in saved:  # an earlier format
         saved = companion("old_runs", "a run of an earlier release").fitted(sys.modules[__name__], saved, agent, env)
-    for then, now in zip(saved["spaces"], agent.spaces, strict=True):
-        if then != now:
-            raise UsageError(f"the saved agent does not fit this env's spaces: its own {then}, and this one {now}")
+    for own, here in zip(saved["spaces"], agent.spaces, strict=True):
+        if own != here:
+            raise UsageError(f"the saved agent does not fit this env's spaces: its own {own}, and this one {here}")
     try:
         agent.load_state_dict(saved["agent"], strict=not is_new_run)  # a new run may add a critic, or drop one
     except RuntimeError as error:

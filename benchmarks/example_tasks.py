@@ -75,4 +75,4 @@ class Gusty(gym.Env):
 
 gym.register("Reach-v0", f"{__name__}:Reach", max_episode_steps=50)
 gym.register("SpeedLimit-v0", speed_limited_cheetah, max_episode_steps=200)
-gym.register("Gusty-v0", Gusty, max_episode_steps=40)
+gym.register("Gusty-v0", f"{__name__}:Gusty", max_episode_steps=40)

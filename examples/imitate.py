@@ -137,8 +137,8 @@ def read_npz(path: str, agent: ppo.Agent) -> list[tuple[Any, Any]]:
 def rows_of(arrays: dict[str, np.ndarray], space: Any, name: str) -> list[Any]:
     """A part of a Dict or a Tuple is named by its key or its index, and a nested one as in arm/angle."""
     if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
-        keys = list(space.keys() if isinstance(space, gym.spaces.Dict) else range(len(space)))
-        parts = [rows_of(arrays, space[key], f"{name}/{key}" if name else str(key)) for key in keys]
+        keys: dict[Any, Any] = dict(space.items() if isinstance(space, gym.spaces.Dict) else enumerate(space))
+        parts = [rows_of(arrays, part, f"{name}/{key}" if name else str(key)) for key, part in keys.items()]
         rows = list(zip(*parts, strict=True))
         return rows if isinstance(space, gym.spaces.Tuple) else [dict(zip(keys, row, strict=True)) for row in rows]
     name = name or "observations"
@@ -199,7 +199,8 @@ def take_scale(actor: Any, lessons: list[Lesson]) -> None:
         actions = torch.tensor(np.array([action for _, action in lessons])).double().view(-1, *actor.centre.shape)
         spread, half_range = 2 * actions.std(0, correction=0), (actor.high.double() - actor.low.double()) / 2
         varies = spread > 1e-6 * actions.mean(0).abs()
-        actor.centre, actor.radius = actions.mean(0), spread.minimum(half_range).where(varies, actor.radius)
+        actor.centre.copy_(actions.mean(0))
+        actor.radius.copy_(spread.minimum(half_range).where(varies, actor.radius))
 
 
 def in_policy_units(actor: Any, actions: torch.Tensor) -> torch.Tensor:

@@ -49,4 +49,4 @@ class HeaterInCents(Heater):
 
 
 for task in OneGoal, Pillar, WeakDrone, DearShop, HeaterInCents:
-    gym.register(f"{task.__name__}-v0", task, max_episode_steps=task.limit)
+    gym.register(f"{task.__name__}-v0", f"{__name__}:{task.__name__}", max_episode_steps=task.limit)

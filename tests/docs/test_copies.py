@@ -25,6 +25,7 @@ APART = {
     "centred": [(ppo, trpo), (hybrid,)],
     "fit_critic_first": [(ppo, hybrid), (trpo,)],
 }
+LENGTHS = {grpo: 1738, ppo: 1732, trpo: 1695, hybrid: 1911, ppo_pixels: 1846, grpo_language: 1970}
 GROUPS = {name: groups for names, groups in APART.items() for name in names.split()}
 # Where the other two scripts have a name of PPO's, they have its text too, except for these.
 OWN = {
@@ -108,3 +109,8 @@ def test_imports_only_declared_packages(script):
 def test_no_test_file_imports_another():
     for path in (ROOT / "tests").rglob("*.py"):
         assert not re.search(r"^\s*(from|import) test_", path.read_text(), re.MULTILINE), path.name
+
+
+@pytest.mark.parametrize(("script", "most"), LENGTHS.items(), ids=name_of)
+def test_growth_is_a_decision(script, most):
+    assert len(Path(script.__file__).read_text().splitlines()) <= most

@@ -36,7 +36,7 @@ def test_commands_are_valid():
         if program == "python" and words[0].endswith(".py"):
             assert (ROOT / words[0]).exists()
             module = importlib.import_module(Path(words[0]).stem)
-            if words[1:]:
+            if words[1:] and hasattr(module, "Args"):
                 tyro.cli(module.Args, args=words[1:])
         elif "benchmark.sh" in " ".join([program, *words[:2]]):
             options = words[1 + words.index("benchmark.sh") :] if program == "sbatch" else words

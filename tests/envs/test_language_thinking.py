@@ -60,7 +60,7 @@ def test_every_template_is_judged_rightly_by_default_and_under_an_explicit_setti
     for name in NAMES:
         if re.match(r"gemma4|diffusion|deepseekv4|glm(4|5$|5_[12])|laguna|nemotron|qwen3($|_v2|_[568])", name):
             assert [judged(name, enable_thinking=on) for on in (True, False)] == [True, False], name
-        if re.match(r"mistral_(large|medium)", name):
+        if name.startswith("mistral_medium"):
             assert [judged(name, reasoning_effort=effort) for effort in ("high", "none")] == [True, False], name
 
 

@@ -178,6 +178,7 @@ def test_a_rule_that_cannot_be_played_is_refused(rule, words):
         (ppo, "Docking", 0.9),
         (trpo, "Heater", 0.95),
         (trpo, "Gripper", 0.95),
+        (trpo, "Depot", 0.9),
         (hybrid, "Battery", 0.9),
     ],
     ids=name_of,
