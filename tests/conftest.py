@@ -8,7 +8,7 @@ pytest.register_assert_rewrite("helpers")
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", SDL_VIDEODRIVER="dummy", SDL_AUDIODRIVER="dummy")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a suite started in the background inherits an ignored Ctrl-C
 
-from helpers import SCRIPTS, name_of  # noqa: E402
+from helpers import SCRIPTS, name_of, ppo  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -34,12 +34,23 @@ def pytest_runtest_makereport():
 
 
 def pytest_generate_tests(metafunc):
-    """Shared behaviour runs on GRPO and PPO. The other two hold the same text, and are left to the slow tests."""
     named = [mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")]
     if "script" in metafunc.fixturenames and not any("script" in names for names in named):
-        quick = SCRIPTS if metafunc.definition.get_closest_marker("every_script") else SCRIPTS[:2]
-        cases = [pytest.param(script, marks=() if script in quick else pytest.mark.slow) for script in SCRIPTS]
-        metafunc.parametrize("script", cases, ids=name_of)
+        metafunc.parametrize("script", SCRIPTS, ids=name_of)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The main scripts share most of their text. So where a test has a case for PPO, the others' are slow."""
+
+    def script_of(item):
+        return item.callspec.params.get("script") if hasattr(item, "callspec") else None
+
+    has_ppo = {item.function for item in items if script_of(item) is ppo}
+    for item in items:
+        is_repeat = item.function in has_ppo and script_of(item) in SCRIPTS and script_of(item) is not ppo
+        if is_repeat and not item.get_closest_marker("every_script"):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture

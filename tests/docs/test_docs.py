@@ -67,6 +67,7 @@ def test_pseudocode_names_real_functions(script):
     assert names <= set(re.findall(r"\w+", source))
 
 
+@pytest.mark.slow
 def test_the_worked_example(cli, capsys, monkeypatch):
     page = ROOT / "docs/your-own-env.md"
     env_module, program, *_ = blocks(page.read_text(), "python")

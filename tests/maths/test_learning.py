@@ -4,6 +4,7 @@ import pytest
 from helpers import grpo, hybrid, name_of, ppo, trpo
 
 
+@pytest.mark.every_script
 @pytest.mark.parametrize(
     ("script", "command", "goal"),
     [

@@ -46,6 +46,7 @@ def test_the_winner_must_beat_the_runs_own_settings_on_fresh_seeds(found, verdic
         assert best.learning_rate == pytest.approx(study.best_params["learning_rate"], rel=0.01)
 
 
+@pytest.mark.slow
 def test_a_folder_serves_one_search():
     train(grpo)
     train(grpo, env_id="CartPole-v1", env_kwargs="{}", run_dir="other")
@@ -55,6 +56,7 @@ def test_a_folder_serves_one_search():
     assert not Path("runs/search/trial-1").exists()
 
 
+@pytest.mark.slow
 def test_an_edited_copy_is_the_one_that_is_tuned():
     train(edited(grpo, (RECORD, '                metrics["edited"] = 1\n' + RECORD)))
     search.main(search.Args(Path("run"), 1))
@@ -64,6 +66,7 @@ def test_an_edited_copy_is_the_one_that_is_tuned():
         search.main(search.Args(Path("run"), 1))
 
 
+@pytest.mark.slow
 def test_a_fine_tuned_run_keeps_its_own_env_kwargs():
     train(grpo, env_kwargs='{"length": 2}', run_dir="source")
     train(grpo, env_kwargs="{}", init_from="source")
