@@ -1734,10 +1734,13 @@ class Run(ExitStack):
 
     def finish_wandb(self, _: Any, error: BaseException | None, __: Any) -> None:
         status = getattr(error, "code", int(error is not None))
-        with suppress(Exception):  # a signal to the whole job has stopped wandb's own process too
+        try:
             if status == 128 + signal.SIGTERM:
                 self.wandb.mark_preempting()
             self.wandb.finish(status)
+        except Exception:  # a signal to the whole job has stopped wandb's own process too
+            with suppress(Exception):
+                sys.modules["wandb"].teardown()  # or it would fail again at exit, with a traceback
 
 
 # ===================================================== Saved runs =====================================================

@@ -41,7 +41,7 @@ class Args:
     updates: int = 300
     """gradient steps in each round"""
     init_log_std: float = -1.0
-    """log of the noise in Box actions with which PPO will explore, where 0 is twice the spread of the teacher's"""
+    """log of the noise in Box actions with which PPO will explore, where the teacher's range counts as -1 to 1"""
     env_kwargs: str = "{}"
     """a JSON object for gym.make"""
     wrappers: tuple[str, ...] = ()
@@ -197,10 +197,9 @@ def take_scale(actor: Any, lessons: list[Lesson]) -> None:
     """Let the policy's -1 to 1 span the teacher's Box actions, which may be far from 0, or a sliver of their range."""
     if isinstance(actor, ppo.GaussianActor):
         actions = torch.tensor(np.array([action for _, action in lessons])).double().view(-1, *actor.centre.shape)
-        spread, half_range = 2 * actions.std(0, correction=0), (actor.high.double() - actor.low.double()) / 2
-        varies = spread > 1e-6 * actions.mean(0).abs()
-        actor.centre.copy_(actions.mean(0))
-        actor.radius.copy_(spread.minimum(half_range).where(varies, actor.radius))
+        low, high = actions.quantile(0.005, 0), actions.quantile(0.995, 0)
+        actor.centre.copy_((high + low) / 2)
+        actor.radius.copy_(((high - low) / 2).where(high > low, actor.radius))  # a constant gives no scale
 
 
 def in_policy_units(actor: Any, actions: torch.Tensor) -> torch.Tensor:

@@ -101,14 +101,15 @@ def test_runs_with_other_limits_are_other_experiments():
 
 @pytest.mark.slow
 def test_a_rare_incident_is_held_under_its_limit_and_a_tighter_one_gives_a_safer_agent():
-    costs = []
+    costs, returns = [], []
     for limit in 0.02, 0.001:
         args = cost_limit.Args(env_id="example_tasks:Gusty-v0", cost_limit=limit, total_timesteps=100_000)
         agent = ppo.load_agent(cost_limit.train(args).run_dir)
         speeds = np.array([agent.act([step / 40])[0] for step in range(40)])
         costs.append(norm.sf(1 - speeds, scale=0.1).sum())
-        assert speeds.mean() > 0.4
+        returns.append(speeds.mean())
     assert costs[1] < costs[0] < 1.2 * 0.02
+    assert returns[0] > 0.9 * 0.67  # the best within that limit
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,7 @@ def test_the_teacher_drives_first_and_then_labels_the_students_states(monkeypatc
     teach(env_id=WALK, teacher="example_envs:teacher", num_steps=5, updates=1)
     assert asked[:5] == [0, 1, 2, 2.5, 3]
     assert len(asked) == 10
-    assert_allclose(asked[5:], 0.7 * np.arange(5), atol=0.2)  # after one update, it takes the teacher's mean action
+    assert_allclose(asked[5:], 0.75 * np.arange(5), atol=0.2)  # after one update, it is midway in the teacher's range
 
 
 def test_ppo_takes_the_run_with_its_noise_and_a_critic_that_has_no_opinion():

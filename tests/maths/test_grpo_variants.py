@@ -127,7 +127,7 @@ def test_the_penalty_holds_a_fine_tuned_agent_near_its_start_and_survives_a_resu
     assert train(grpo, **opposite, kl_coef=10, run_dir="held")["eval_return_mean"] == -4
 
     grpo.train(grpo.Args(**tiny(grpo, **opposite, kl_coef=10)), callback=lambda row: row["global_step"] < 1000)
-    start = checkpoint("first")["agent"] | grpo.RunningMoments().state_dict(prefix="advantage_moments.")
+    start = checkpoint("first")["agent"] | {"advantage_moments.count": torch.tensor(0)}
     shutil.rmtree("first")
     grpo.train(grpo.Args(resume="run"))
     assert same_agent("run", "held")
