@@ -8,10 +8,11 @@ that the student drives, and the function says what it would have done, so that 
 its own mistakes (DAgger: Ross et al. 2011, arXiv 1011.0686). Nothing is written until the last round is over.
 """
 
+import itertools
 import sys
 import zipfile
 from collections.abc import Callable
-from contextlib import redirect_stdout
+from contextlib import closing, redirect_stdout
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,8 @@ class Args:
     """steps that --teacher labels in each round"""
     updates: int = 300
     """gradient steps in each round"""
+    critic_steps: int = 20_000
+    """steps that the finished student plays, so that PPO starts with a critic; 0 leaves that to PPO"""
     init_log_std: float = -1.0
     """log of the noise in Box actions with which PPO will explore, where the teacher's range counts as -1 to 1"""
     env_kwargs: str = "{}"
@@ -81,6 +84,7 @@ def imitate(args: Args) -> ppo.Summary:
             optimizer.param_groups[0]["lr"] = 2e-3 * (1 - number / args.rounds)
             loss = fit(agent, optimizer, lessons, args.updates)
             print(f"Round {number + 1}: loss {loss:.4f} on {len(lessons):,} steps")
+        fit_critic(agent, replace(settings, noise_steps=1), args.critic_steps)
 
     # Saved as a finished run, which --resume would extend as --init-from starts one.
     with redirect_stdout(None), ppo.Run(replace(settings, total_timesteps=len(lessons)), None, agent=agent) as run:
@@ -221,6 +225,15 @@ def fit(agent: ppo.Agent, optimizer: torch.optim.Optimizer, lessons: list[Lesson
         (loss - 0.25 * policy.entropy()).backward()
         optimizer.step()
     return loss.item()
+
+
+def fit_critic(agent: ppo.Agent, settings: ppo.Args, steps: int) -> None:
+    """PPO's first updates would otherwise follow a critic that knows nothing, and undo the lessons."""
+    optimizer, window = ppo.Soap([{"params": agent.critic.parameters()}], 3e-3, settings.soap_dim), ppo.Window(settings)
+    with closing(ppo.make_envs(settings)) as envs:
+        rollouts = ppo.collect_rollouts(envs, agent, settings, 0)
+        for rollout in itertools.islice(rollouts, max(0, steps) // (settings.num_envs * settings.num_steps)):
+            ppo.fit_critic_first(agent, optimizer, window.extend(rollout), settings)
 
 
 def main() -> None:

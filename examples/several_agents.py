@@ -1,12 +1,13 @@
 """Train the agents of a PettingZoo parallel env, with one policy that they all share.
 
-    python examples/several_agents.py --env mpe/simple_spread-v4 --capture-video
+    python examples/several_agents.py --env mpe2:mpe/simple_spread-v4 --capture-video
 
 PPO runs unchanged, on two views of the env. It trains on `Seats`, a batched env in which each agent is one copy, and it
 is scored on `Turns`, a single env in which the agents choose one after another. Each agent learns from its own reward,
 or under --team-reward from the sum of all. The score is that sum, and each agent's own return is reported above it.
 """
 
+import importlib
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,7 +29,7 @@ class Args:
     """Train one PPO policy for all the agents of an env."""
 
     env: str
-    """a PettingZoo id, or module:function, which makes a parallel env"""
+    """a PettingZoo id, module:Id for one that a module registers, or module:function, which makes a parallel env"""
     env_kwargs: str = "{}"
     """a JSON object for the env"""
     team_reward: bool = False
@@ -50,15 +51,19 @@ class Args:
 
 
 def make_parallel_env(name: str, keywords: dict[str, Any]) -> Any:
-    if ":" in name:
+    module, _, env_id = name.rpartition(":")
+    if module and env_id.replace(".", "_").isidentifier():
         return ppo.load_function("--env", name)(**keywords)
     import pettingzoo
     from pettingzoo.env_registry.exceptions import PettingZooRegistryError
 
+    if module:
+        importlib.import_module(module)  # which registers its envs
     try:
-        return pettingzoo.make("parallel", name, **keywords)
+        return pettingzoo.make("parallel", env_id, **keywords)
     except PettingZooRegistryError as error:
-        raise ppo.UsageError(f"--env {name} is neither module:function nor a PettingZoo id: {error}") from None
+        advice = "An id that a module registers is named module:Id, as in mpe2:mpe/simple_tag-v4"
+        raise ppo.UsageError(f"{name} is neither module:function nor a PettingZoo id: {error}\n{advice}") from None
 
 
 class Team:

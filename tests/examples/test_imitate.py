@@ -18,7 +18,7 @@ SECRETS = [-0.9, -0.6, -0.15, 0.15, 0.6, 0.9]
 
 def teach(**settings):
     usual = {"env_id": DIAL, "rounds": 2, "num_steps": 100, "updates": 40, "eval_episodes": 1, "run_dir": "run"}
-    return imitate.imitate(imitate.Args(**usual | settings))
+    return imitate.imitate(imitate.Args(**usual | {"critic_steps": 0} | settings))
 
 
 def assert_has_learned(actions):
@@ -60,7 +60,7 @@ def test_the_teacher_drives_first_and_then_labels_the_students_states(monkeypatc
     assert_allclose(asked[5:], 0.75 * np.arange(5), atol=0.2)  # after one update, it is midway in the teacher's range
 
 
-def test_ppo_takes_the_run_with_its_noise_and_a_critic_that_has_no_opinion():
+def test_ppo_takes_the_run_with_its_noise_and_without_critic_steps_a_flat_critic():
     for folder in "run", "again":
         teach(teacher="example_envs:knows_the_secret", updates=2, init_log_std=-2, run_dir=folder)
     assert same_agent("run", "again")
@@ -92,6 +92,17 @@ def test_channels_in_another_place_are_refused(cli):
     np.savez("steps.npz", observations=np.zeros((2, 3, 24, 24)), actions=[0, 1])
     error = refused(cli, "--env-id", "trap_envs:TrapShelf-v0", "--data", "steps.npz")
     assert "(3, 24, 24), and the env's have (24, 24, 3)" in error
+
+
+def test_the_students_critic_knows_what_a_state_is_worth():
+    """A student that stands still misses by the secret's size, at once, and the next secret is a new draw."""
+    settings = ppo.Args(env_id="example_envs:examples/Valve-v0", env_kwargs='{"level": 0}', init_log_std=-5)
+    with ppo.seeded(1):
+        agent = ppo.make_agent(settings)
+        agent.observation_moments.update(np.linspace(99, 101, 50)[:, None])
+        imitate.fit_critic(agent, settings, 10_000)
+    values = agent.value(agent.normalize(np.array([[99.1], [100.0], [100.9]])))
+    assert_allclose(values - values[1], [-0.9, 0, -0.9], atol=0.2)
 
 
 def test_the_student_learns_from_an_npz_file():
@@ -190,7 +201,7 @@ def test_ppo_ends_above_a_mediocre_teacher():
             observation, reward, *ended, _ = env.step(example_tasks.sluggish(observation, env))
         arrivals += reward
     settings = {"env_id": "example_tasks:Reach-v0", "teacher": "example_tasks:sluggish", "eval_episodes": 100}
-    student = teach(**settings, num_steps=2000, updates=300)
+    student = teach(**settings, num_steps=2000, updates=300, critic_steps=imitate.Args.critic_steps)
     assert student["eval_return_mean"] == pytest.approx(arrivals / 100, abs=0.2)
     tuned = ppo.train(ppo.Args(init_from="run", total_timesteps=40_000, eval_episodes=100))
     assert tuned["eval_return_mean"] > arrivals / 100 + 0.2

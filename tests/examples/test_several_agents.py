@@ -107,7 +107,7 @@ def test_the_score_is_what_the_team_earns_in_pettingzoos_own_loop(continuous):
     spread = pytest.importorskip("mpe2.simple_spread_v4")
     keywords = {"N": 2, "continuous_actions": continuous}
     settings = {"env_kwargs": json.dumps(keywords), "total_timesteps": 500, "eval_episodes": 1, "run_dir": "run"}
-    summary = several_agents.train(several_agents.Args(env="mpe/simple_spread-v4", **settings))
+    summary = several_agents.train(several_agents.Args(env="mpe2:mpe/simple_spread-v4", **settings))
 
     agent, env, total = ppo.load_agent("run"), spread.parallel_env(**keywords), 0.0
     observations, _ = env.reset(seed=ppo.make_seeds("scoring", 1, 1)[0])
