@@ -95,7 +95,8 @@ def test_tables_come_from_the_recorded_results():
 def test_the_readmes_figures_come_from_the_recorded_results():
     readme = " ".join((ROOT / "README.md").read_text().split())
     found = scores.collect(report.group(report.read_source(published.RESULTS / "partial/scorecard.jsonl")))
-    for label, name in ("ppo", "PPO averages"), ("sb3-ppo", "Stable-Baselines3's PPO"):
+    names = {"ppo": "PPO averages", "sb3-ppo": "Stable-Baselines3's PPO", "trpo": "TRPO", "hybrid": "Hybrid GRPO"}
+    for label, name in (names | {"grpo": "GRPO has"}).items():
         assert f"{name} {np.mean(scores.seed_means(found[label])):.2f}" in readme
 
     cameras = report.read_source(published.RESULTS / "other/cameras.jsonl")

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import report
 import scores
-from helpers import ROOT, edited, hybrid, name_of, parse, ppo, train, trpo
+from helpers import ROOT, edited, grpo, hybrid, name_of, parse, ppo, train, trpo
 from scipy.linalg import solve_discrete_are
 from scipy.stats import gamma
 
@@ -180,11 +180,13 @@ def test_a_rule_that_cannot_be_played_is_refused(rule, words):
         (trpo, "Gripper", 0.95),
         (trpo, "Depot", 0.9),
         (hybrid, "Battery", 0.9),
+        (grpo, "Shop", 0.75),
     ],
     ids=name_of,
 )
 def test_the_defaults_score_near_their_records(script, name, floor):
-    script.train(script.Args(env_id=task_id(name), total_timesteps=100_000, run_dir="run"))
+    steps = 300_000 if script is grpo else 100_000
+    script.train(script.Args(env_id=task_id(name), total_timesteps=steps, run_dir="run"))
     (run,) = report.read_source(Path("run"))
     scores.add_score(run)
     assert run["score"] >= floor
