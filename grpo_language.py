@@ -841,22 +841,14 @@ def after_thoughts(tokenizer: Any) -> str:
 
 def final_marks(tokenizer: Any, controls: Collection[int]) -> list[str]:
     """The texts after which a reply's final part begins, as the template shows by how it writes a reply."""
-    between = after_thoughts(tokenizer)
-    lead = (
-        rendered(tokenizer, {"content": "My reply"}).removeprefix(rendered(tokenizer)).partition("My reply")[0].strip()
-    )
-    marks = [
-        "</think>",
-        lead if lead and between.endswith(lead) else between,
-    ]  # even a reply with no thought has a lead
-    for token in tokenizer.convert_ids_to_tokens(list(controls)):  # one that ends thoughts may be cut out with them
-        text = (
-            rendered(tokenizer, {"content": f"My thoughts{token}My reply"})
-            if token in str(tokenizer.chat_template)
-            else ""
-        )
-        if "My reply" in text and f"{token}My reply" not in text:
-            marks.append(token)
+    between, reply = after_thoughts(tokenizer), rendered(tokenizer, {"content": "My reply"})
+    lead = reply.removeprefix(rendered(tokenizer)).partition("My reply")[0].strip()  # such as the name of a channel
+    marks = ["</think>", lead if lead and between.endswith(lead) else between]
+    for token in tokenizer.convert_ids_to_tokens(list(controls)):
+        if token in str(tokenizer.chat_template):  # one that ends thoughts may be cut out of a past reply
+            text = rendered(tokenizer, {"content": f"My thoughts{token}My reply"})
+            if "My reply" in text and f"{token}My reply" not in text:
+                marks.append(token)
     return list(filter(None, marks))
 
 

@@ -1329,7 +1329,7 @@ class Run(ExitStack):
         returns = [row["charts/episodic_return"] for row in self.read_rows() if "charts/episodic_return" in row]
         say(review(returns, summary["eval_return_mean"], summary["eval_return_std"] / self.args.eval_episodes**0.5))
         if start := self.folder / f"finished-{self.first_step}.pt" if self.first_step else self.args.init_from:
-            with suppress(UsageError):  # it may have been deleted since
+            with suppress(UsageError, RunError):  # it may have been deleted since, or never end an episode here
                 compare_with_start(start, summary, self.args)
         video = show(self.agent, self.args, summary)
         if self.wandb:

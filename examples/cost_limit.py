@@ -145,9 +145,8 @@ def judge(costs: list[float], multiplier: Multiplier) -> None:
         raise ppo.RunError(f"the agent's cost, {mean:.4g}, is over the limit of {limit:g}: train it for longer")
     needed = multiplier.episodes_needed()  # with no incident in these, the limit holds at 95%
     if multiplier.episodes < needed:
-        print(
-            f"Training had too few episodes to tell this limit: {multiplier.episodes:,} of {needed:,}", file=sys.stderr
-        )
+        counts = f"{multiplier.episodes:,} of {needed:,}"
+        print(f"Training had too few episodes to tell this limit: {counts}", file=sys.stderr)
     if len(costs) < needed or mean > 1.2 * limit:
         advice = f"give --eval-episodes {max(needed, 4 * len(costs))}"
         print(f"The evaluation has too few episodes to tell whether the limit holds: {advice}", file=sys.stderr)
