@@ -877,6 +877,7 @@ def joined_processes(args: Args) -> Iterator[None]:
         distributed.init_process_group("nccl" if args.cuda else "gloo")
     yield
     if joins:  # not after a failure, when it would wait for the others
+        distributed.barrier()  # gloo can abort a process that exits right after a gather, which would end the first
         distributed.destroy_process_group()
 
 

@@ -25,7 +25,7 @@ APART = {
     "centred": [(ppo, trpo), (hybrid,)],
     "fit_critic_first": [(ppo, hybrid), (trpo,)],
 }
-LENGTHS = {grpo: 1741, ppo: 1735, trpo: 1698, hybrid: 1914, ppo_pixels: 1849, grpo_language: 1965}
+LENGTHS = {grpo: 1741, ppo: 1735, trpo: 1698, hybrid: 1914, ppo_pixels: 1849, grpo_language: 1966}
 GROUPS = {name: groups for names, groups in APART.items() for name in names.split()}
 # Where the other two scripts have a name of PPO's, they have its text too, except for these.
 OWN = {
