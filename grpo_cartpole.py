@@ -888,16 +888,16 @@ def time_limit(env: gym.Env) -> int | None:
 
 def make_envs(args: Args) -> gym.vector.VectorEnv:
     """`num_envs` copies. In every mode, the step after an episode's last one resets that copy."""
+
+    def make_copy(seed: int) -> gym.Env:
+        with seeded(seed):  # for an env that draws something, such as its layout, as it is built
+            return OneEpisode(FlatEnv(make_env(args), args))
+
     seeds = make_seeds("training", args.num_envs, args.seed)
-    copies = [partial(make_copy, args, seeds[group]) for group in start_groups(args)]
+    copies = [partial(make_copy, seeds[group]) for group in start_groups(args)]
     if args.vectorization == "sync":
         return gym.vector.SyncVectorEnv(copies)
     return companion("vector_envs", "this --vectorization").make_envs(sys.modules[__name__], args, copies)
-
-
-def make_copy(args: Args, seed: int) -> gym.Env:
-    with seeded(seed):  # for an env that draws something, such as its layout, as it is built
-        return OneEpisode(FlatEnv(make_env(args), args))
 
 
 class FlatEnv(gym.Wrapper):
@@ -1032,8 +1032,7 @@ def evaluate(agent: Agent, args: Args, use: str = "scoring") -> list[dict[str, f
 
 def describe_episode(total: float, length: float, info: dict, args: Args, n: int) -> dict[str, float]:
     """A training episode of env n, from the vector env's info at its last step."""
-    given = [key for key in args.log_info if key in info and (f"_{key}" not in info or info[f"_{key}"][n])]
-    return logged({key: info[key][n] for key in given}, args) | {"episodic_return": total, "episodic_length": length}
+    return {key: info[key][n] for key in args.log_info} | {"episodic_return": total, "episodic_length": length}
 
 
 def means(episodes: list[dict[str, float]], amounts: set[str]) -> dict[str, float]:
@@ -1213,6 +1212,9 @@ class Run(ExitStack):
 
     def restore(self) -> None:
         saved = read_checkpoint(self.folder)
+        total, planned, taken = self.args.total_timesteps, saved["settings"]["total_timesteps"], saved["global_step"]
+        if total < min(planned, taken):
+            raise UsageError(f"--total-timesteps {total} conflicts with the run's {taken} steps so far")
         if others := {name for name in saved if isinstance(saved[name], dict)} - {"settings", *self.parts}:
             raise UsageError(f"resuming here would lose the run's {min(others)}: use the program that began it")
         for name in self.parts.keys() & saved.keys():
@@ -1226,10 +1228,9 @@ class Run(ExitStack):
         with self.replacing("metrics.jsonl") as file:
             file.writelines(f"{json.dumps(row)}\n".encode() for row in kept)
         if not self.is_over():
-            is_longer = self.args.total_timesteps > saved["settings"]["total_timesteps"]
-            if is_longer:
+            if total > planned:
                 self.first_step, self.rise = self.global_step, 0.0
-            if is_longer or (self.folder / "summary.json").exists():
+            if total > planned or (self.folder / "summary.json").exists():
                 self.save(f"finished-{self.global_step}.pt")
             self.save()  # with any new length, which a stop in the first seconds would lose
             (self.folder / "summary.json").unlink(missing_ok=True)
@@ -1375,10 +1376,8 @@ class Run(ExitStack):
         import wandb
 
         project, entity, name = self.args.wandb_project_name, self.args.wandb_entity, self.folder.name
-        try:
+        with refusing("--track cannot start wandb. WANDB_MODE=offline logs locally", wandb.Error):
             self.wandb = wandb.init(entity, project, name=name, id=self.wandb_id, resume="allow", reinit="create_new")
-        except wandb.Error as error:
-            raise UsageError(f"--track: {error}\nWANDB_MODE=offline logs locally") from None
         self.wandb_id = self.wandb.id
         self.wandb.config.update(self.config, allow_val_change=True)
         self.wandb.define_metric("*", step_metric="global_step")
@@ -1407,22 +1406,18 @@ def read_checkpoint(source: str | Path) -> dict[str, Any]:
     """From a run folder or one of its .pt files, in today's format."""
     path = Path(source).expanduser()
     path = path / "checkpoint.pt" if path.is_dir() else path
-    try:
+    with refusing(f"{path} is missing, cut short or damaged", Exception):  # a damaged file fails in many ways
         with zipfile.ZipFile(path) as archive:
             if archive.testzip():  # torch.load would not notice
                 raise zipfile.BadZipFile("a checksum is wrong")
         saved = torch.load(path, "cpu", weights_only=True)
-    except Exception as error:  # a damaged file fails in many ways
-        raise UsageError(f"{path} is missing, cut short or damaged: {error!r:.200}") from None
     return upgraded(saved)
 
 
 def upgraded(saved: dict[str, Any]) -> dict[str, Any]:
-    if saved.get("format_version", 0) > FORMAT_VERSION:
-        raise UsageError("that run has a newer format than this script reads")
-    if saved.get("format_version", 0) < FORMAT_VERSION:
-        return companion("old_runs", "a run of an earlier release").upgraded(sys.modules[__name__], saved)
-    return saved
+    if saved.get("format_version") == FORMAT_VERSION:
+        return saved
+    return companion("old_runs", "a run of another release").upgraded(sys.modules[__name__], saved)
 
 
 def plain_settings(args: Args) -> dict[str, Any]:
@@ -1457,9 +1452,6 @@ def load_args(source: str | Path) -> Args:
     settings = defaults | saved["settings"] | {"run_dir": None, "resume": None, "cuda": False}
     if saved["script"] != SCRIPT or len(settings) > len(defaults):
         raise UsageError(f"{source} was written by {saved['script']}.py or an edited copy: open it with that file")
-    for name, value in settings.items():
-        if isinstance(defaults[name], tuple | Path):  # JSON has neither
-            settings[name] = type(defaults[name])(value)
     return Args(**settings)
 
 
@@ -1502,10 +1494,8 @@ def load_weights(agent: Agent, env: gym.Env, saved: dict[str, Any], is_new_run: 
     for own, here in zip(saved["spaces"], agent.spaces, strict=True):
         if own != here:
             raise UsageError(f"the saved agent does not fit this env's spaces: its own {own}, and this one {here}")
-    try:
+    with refusing("the saved agent does not fit this env's spaces, or this file's networks", RuntimeError):
         agent.load_state_dict(saved["agent"], strict=not is_new_run)  # a new run may add a critic, or drop one
-    except RuntimeError as error:
-        raise UsageError(f"the saved agent does not fit this env's spaces, or this file's networks. {error}") from None
     for then, now in zip(saved["answers"], answers(agent), strict=False):
         if then.shape != now.shape or (then - now).norm() > 0.01 * then.norm() + 1e-3:
             raise UsageError("that agent comes from a file with another network or policy: open it with that one")
@@ -1546,6 +1536,15 @@ class RunError(RuntimeError):
     """The run cannot go on. Its last checkpoint stands; exit status 1."""
 
 
+@contextmanager
+def refusing(problem: str, *errors: type[Exception]) -> Iterator[None]:
+    """Where these errors come from a mistake in the command, they get a message in place of a traceback."""
+    try:
+        yield
+    except errors as error:
+        raise UsageError(f"{problem}: {error}") from None
+
+
 def check_finite(step: int, /, **values: Any) -> None:
     for name, value in values.items():
         if not np.isfinite(value).all():
@@ -1564,10 +1563,9 @@ def check_env(env: gym.Env, args: Args) -> np.ndarray:
         raise UsageError("drop NormalizeObservation and NormalizeReward: their statistics would be lost after training")
     if args.evaluate:  # opening a saved agent must not move a real machine
         return np.zeros(0)
-    try:
+    unreadable = f"cannot read {env.observation_space}, but --wrappers can change it"
+    with refusing(unreadable, RunError, NotImplementedError, ValueError):
         first = FlatEnv(env, args).reset(seed=args.seed % 2**30)[0]
-    except (RunError, NotImplementedError, ValueError) as error:
-        raise UsageError(f"cannot read {env.observation_space}, but --wrappers can change it. {error}") from error
     steps, most = time_limit(env) or 1, longest_rollout(env, args)
     if steps > most:
         advice = "use fewer, or raise --max-memory-gb. For images, use ppo_pixels.py"
@@ -1619,12 +1617,10 @@ def check_args(args: Args) -> None:
 
 
 def load_function(setting: str, name: str | Callable) -> Callable:
-    try:
+    with refusing(f"{setting} cannot load {name} as module:function", ImportError, AttributeError, ValueError):
         function = name if callable(name) else pkgutil.resolve_name(name)
         if not callable(function) or function is partial:
             raise ValueError("that is not a function. To open a run that had a lambda or a partial, give it again")
-    except (ImportError, AttributeError, ValueError) as error:
-        raise UsageError(f"{setting} cannot load {name} as module:function or module:Class: {error}") from None
     return function
 
 
@@ -1656,8 +1652,8 @@ def saved_settings(given: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
     if given.get("init_from"):
         saved = read_checkpoint(given["init_from"])["settings"]
         fixed = saved.keys() & {"hidden_dim", "init_log_std", "norm_obs", "action_mask"}
-        kept = {name: saved[name] for name in fixed | {"env_id", "env_kwargs", "fallback_limit", "gamma"}}
-        return kept | {"wrappers": tuple(saved.get("wrappers", ()))}, fixed
+        of_task = saved.keys() & {"env_id", "env_kwargs", "wrappers", "fallback_limit", "gamma"}
+        return {name: saved[name] for name in fixed | of_task}, fixed
     return {}, set()
 
 
@@ -1670,18 +1666,19 @@ def completed(given: dict[str, Any]) -> dict[str, Any]:
         raise TypeError(f"Args has no setting {min(unknown)}")
     if given.get("paper"):
         defaults |= PAPER
-    if len(given) < len(defaults):  # a whole set must outlive any run that it names
-        defaults |= saved_settings(given)[0]
-    return defaults | given
+    is_whole = len(given) == len(defaults)  # such a set must outlive any run that it names
+    settings = given if is_whole else defaults | saved_settings(given)[0] | given
+    for name, value in settings.items():
+        kind: Any = type(defaults[name])
+        if issubclass(kind, tuple | Path):  # JSON has neither, and a program may give a single item
+            settings[name] = (value,) if kind is tuple and (isinstance(value, str) or callable(value)) else kind(value)
+    return settings
 
 
 def settled(args: Args) -> Args:
     """A checked copy of the settings, with each in the form in which it is saved."""
     check_args(args)
     args = replace(args, total_timesteps=math.ceil(args.total_timesteps))  # a float only so that 1e6 parses
-    for name in "log_info", "wrappers":
-        if isinstance(getattr(args, name), str):  # a program may give a single one
-            setattr(args, name, (getattr(args, name),))
     if taken_names := OWN_NAMES.intersection(args.log_info):
         raise UsageError(f"--log-info {min(taken_names)} would replace a metric of that name: rename it in a wrapper")
     saved, fixed = saved_settings(vars(args))
@@ -1698,12 +1695,8 @@ def settled(args: Args) -> Args:
     source = args.resume or args.evaluate
     if source and args.run_dir and folder_of(args.run_dir).resolve() != folder_of(source).resolve():
         raise UsageError("--resume and --evaluate write to the run's own folder: drop --run-dir, or use --init-from")
-    if args.resume:
-        if Path(args.resume).expanduser().is_file() and Path(args.resume).name != "checkpoint.pt":
-            raise UsageError("--resume goes on from the run's checkpoint.pt. For a new run, use --init-from")
-        taken = read_checkpoint(args.resume)["global_step"]
-        if args.total_timesteps < min(before.total_timesteps, taken):
-            raise UsageError(f"--total-timesteps {args.total_timesteps} conflicts with the run's {taken} steps so far")
+    if args.resume and Path(args.resume).expanduser().is_file() and Path(args.resume).name != "checkpoint.pt":
+        raise UsageError("--resume goes on from the run's checkpoint.pt. For a new run, use --init-from")
     return args
 
 
@@ -1725,7 +1718,7 @@ def parse_args(argv: list[str]) -> Args:
 
 def main() -> None:
     # SIGTERM leaves through the `with` blocks as Ctrl-C does, which close the envs and wandb.
-    previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     try:
         train(parse_args(sys.argv[1:]))
     except (UsageError, RunError, gym.error.Error) as error:
@@ -1733,8 +1726,6 @@ def main() -> None:
         sys.exit(1 if isinstance(error, RunError) else 2)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
-    finally:
-        signal.signal(signal.SIGTERM, previous)
 
 
 if __name__ == "__main__" and "__file__" in globals():  # pasted into a notebook cell, it only defines things

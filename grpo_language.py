@@ -1010,10 +1010,8 @@ def check_problems(task: Task, policy: Policy, args: Args) -> None:
     for seed in task.test_seeds[:1] if args.env_id else task.training_seeds + task.test_seeds:  # a reset may be slow
         episode, _ = task.start([seed, seed])  # which must start alike
         place = episode.env.problems[seed].place if isinstance(episode.env, Questions) else f"--env-id {args.env_id}"
-        try:
+        with refusing(place, UsageError):
             prompt = policy.encode(episode.messages)
-        except UsageError as error:
-            raise UsageError(f"{place}: {error}") from None
         if not prompt or not policy.has_room(prompt):
             sizes = f"its prompt has {len(prompt)} tokens, and --max-new-tokens is {args.max_new_tokens}"
             raise UsageError(f"{place} does not fit the model's context of {policy.context}: {sizes}")
@@ -1716,10 +1714,8 @@ class Run(ExitStack):
         import wandb
 
         project, entity, name = self.args.wandb_project_name, self.args.wandb_entity, self.folder.name
-        try:
+        with refusing("--track cannot start wandb. WANDB_MODE=offline logs locally", wandb.Error):
             self.wandb = wandb.init(entity, project, name=name, id=self.wandb_id, resume="allow", reinit="create_new")
-        except wandb.Error as error:
-            raise UsageError(f"--track: {error}\nWANDB_MODE=offline logs locally") from None
         self.wandb_id = self.wandb.id
         self.wandb.config.update(self.config, allow_val_change=True)
         self.wandb.define_metric("*", step_metric="global_step")
@@ -1748,22 +1744,18 @@ def read_checkpoint(source: str | Path, glance: bool = False) -> dict[str, Any]:
     """From a run folder or its .pt file, in today's format. A `glance` neither reads the weights nor checks them."""
     path = Path(source).expanduser()
     path = path / "checkpoint.pt" if path.is_dir() else path
-    try:
+    with refusing(f"{path} is missing, cut short or damaged", Exception):  # a damaged file fails in many ways
         with zipfile.ZipFile(path) as archive:
             if not glance and archive.testzip():  # torch.load would not notice
                 raise zipfile.BadZipFile("a checksum is wrong")
         saved = torch.load(path, "cpu", weights_only=True, mmap=glance)
-    except Exception as error:  # a damaged file fails in many ways
-        raise UsageError(f"{path} is missing, cut short or damaged: {error!r:.200}") from None
     return upgraded(saved)
 
 
 def upgraded(saved: dict[str, Any]) -> dict[str, Any]:
-    if saved.get("format_version", 0) > FORMAT_VERSION:
-        raise UsageError("that run has a newer format than this script reads")
-    if saved.get("format_version", 0) < FORMAT_VERSION:
-        return companion("old_runs", "a run of an earlier release").upgraded(sys.modules[__name__], saved)
-    return saved
+    if saved.get("format_version") == FORMAT_VERSION:
+        return saved
+    return companion("old_runs", "a run of another release").upgraded(sys.modules[__name__], saved)
 
 
 def plain_settings(args: Args) -> dict[str, Any]:
@@ -1800,9 +1792,6 @@ def load_args(source: str | Path) -> Args:
     settings = defaults | saved["settings"] | {"run_dir": None, "resume": None, "cuda": False}
     if saved["script"] != SCRIPT or len(settings) > len(defaults):
         raise UsageError(f"{source} was written by {saved['script']}.py or an edited copy: open it with that file")
-    for name, value in settings.items():
-        if isinstance(defaults[name], tuple | Path):  # JSON has neither
-            settings[name] = type(defaults[name])(value)
     return Args(**settings)
 
 
@@ -1815,6 +1804,15 @@ class UsageError(ValueError):
 
 class RunError(RuntimeError):
     """The run cannot go on. Its last checkpoint stands; exit status 1."""
+
+
+@contextmanager
+def refusing(problem: str, *errors: type[Exception]) -> Iterator[None]:
+    """Where these errors come from a mistake in the command, they get a message in place of a traceback."""
+    try:
+        yield
+    except errors as error:
+        raise UsageError(f"{problem}: {error}") from None
 
 
 def check_finite(step: int, /, **values: Any) -> None:
@@ -1853,12 +1851,10 @@ def check_args(args: Args) -> None:
 
 
 def load_function(setting: str, name: str | Callable) -> Callable:
-    try:
+    with refusing(f"{setting} cannot load {name} as module:function", ImportError, AttributeError, ValueError):
         function = name if callable(name) else pkgutil.resolve_name(name)
         if not callable(function) or function is partial:
             raise ValueError("that is not a function. To open a run that had a lambda or a partial, give it again")
-    except (ImportError, AttributeError, ValueError) as error:
-        raise UsageError(f"{setting} cannot load {name} as module:function or module:Class: {error}") from None
     return function
 
 
@@ -1899,14 +1895,18 @@ def completed(given: dict[str, Any]) -> dict[str, Any]:
     defaults = {x.name: x.default_factory() if callable(x.default_factory) else x.default for x in fields(Args)}
     if unknown := given.keys() - defaults.keys():
         raise TypeError(f"Args has no setting {min(unknown)}")
-    if len(given) < len(defaults):  # a whole set must outlive any run that it names
-        defaults |= saved_settings(given)[0]
-    return defaults | given
+    is_whole = len(given) == len(defaults)  # such a set must outlive any run that it names
+    settings = given if is_whole else defaults | saved_settings(given)[0] | given
+    for name, value in settings.items():
+        kind: Any = type(defaults[name])
+        if issubclass(kind, tuple | Path):  # JSON has neither, and a program may give a single item
+            settings[name] = (value,) if kind is tuple and (isinstance(value, str) or callable(value)) else kind(value)
+    return settings
 
 
 def settled(args: Args) -> Args:
     """A checked copy of the settings, with each in the form in which it is saved."""
-    args = replace(args, rewards=tuple(np.atleast_1d(args.rewards).tolist()))  # a program may give just one
+    args = replace(args)
     check_args(args)
     inherited, fixed = saved_settings(vars(args))
     defaults = replace(args, **inherited)
@@ -1950,7 +1950,7 @@ def parse_args(argv: list[str]) -> Args:
 
 def main() -> None:
     # SIGTERM leaves through the `with` blocks as Ctrl-C does, which close the envs and wandb.
-    previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     try:
         train(parse_args(sys.argv[1:]))
     except (UsageError, RunError, gym.error.Error) as error:
@@ -1958,8 +1958,6 @@ def main() -> None:
         sys.exit(1 if isinstance(error, RunError) else 2)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
-    finally:
-        signal.signal(signal.SIGTERM, previous)
 
 
 if __name__ == "__main__" and "__file__" in globals():  # pasted into a notebook cell, it only defines things

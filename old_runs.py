@@ -22,6 +22,8 @@ Saved = dict[str, Any]  # a checkpoint, or only its "script" and "settings"
 
 def upgraded(script: Any, saved: Saved) -> Saved:
     """In today's format, except for what only `fitted` can add."""
+    if saved.get("format_version", 0) > script.FORMAT_VERSION:
+        raise script.UsageError("that run has a newer format than this script reads")
     settings = saved.get("settings", {})
     writer = (
         "ppo_pixels" if "image_size" in settings else "grpo_language" if "task" in settings else saved.get("script")

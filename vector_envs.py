@@ -100,7 +100,7 @@ class NativeEnvs(gym.vector.VectorWrapper):
             fault = "the batched env paid a reward on the step after an ending, which must only reset that copy"
             raise self.script.RunError(fault)
         self.ended = terminated | truncated
-        return self.flat(observations, info), rewards, terminated, truncated, info
+        return self.flat(observations, info), rewards, terminated, truncated, logged(info, self.args)
 
 
 class EnvPool(gym.vector.VectorEnv):
@@ -112,7 +112,7 @@ class EnvPool(gym.vector.VectorEnv):
         except ImportError:
             raise script.UsageError("--vectorization envpool needs EnvPool: pip install envpool") from None
 
-        name = args.env_id
+        self.args, name = args, args.env_id
         if name not in envpool.list_all_envs() or script.env_keywords(args).keys() - {"max_episode_steps"}:
             raise script.UsageError(f"EnvPool has no {name}, or --env-kwargs sets more than max_episode_steps")
         with script.make_env(args) as env, script.seeded(0):
@@ -130,7 +130,15 @@ class EnvPool(gym.vector.VectorEnv):
         return self.pool.reset()
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict]:
-        return self.pool.step(actions)
+        observations, rewards, terminated, truncated, info = self.pool.step(actions)
+        return observations, rewards, terminated, truncated, logged(info, self.args)
+
+
+def logged(info: dict, args: Any) -> dict[str, np.ndarray]:
+    """The --log-info numbers, as `FlatEnv` gives them: NaN for a copy that leaves a key out."""
+    absent = np.full(args.num_envs, np.nan)
+    found = {key: np.reshape(info.get(key, absent), args.num_envs).astype(np.float64) for key in args.log_info}
+    return {key: np.where(info.get(f"_{key}", True), values, np.nan) for key, values in found.items()}
 
 
 def random_play(envs: gym.vector.VectorEnv, seed: int | None = 0) -> np.ndarray:

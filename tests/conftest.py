@@ -65,6 +65,8 @@ def cli(monkeypatch, capsys):
             status = 0
         except SystemExit as stop:
             status = stop.code
+        finally:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
         return status, *capsys.readouterr()
 
     return run

@@ -18,21 +18,21 @@ APART = {
     "SCRIPT Args train check_args PAPER": [(grpo,), (ppo,), (trpo,), (hybrid,)],
     "Rollout Batch make_batch collect_rollouts": [(grpo,), (ppo,), (trpo,), (hybrid,)],
     "check_env": [(grpo,), (ppo, hybrid), (trpo,)],
-    "make_envs make_copy": [(grpo,), (ppo, trpo), (hybrid,)],
+    "make_envs": [(grpo,), (ppo, trpo), (hybrid,)],
     "Agent Agent.__init__ mlp update clipped_policy_loss ratio_metrics": [(grpo,), (ppo, trpo, hybrid)],
     "refocusing running_spread saved_settings": [(grpo,), (ppo, trpo, hybrid)],
     "Args.__init__ completed longest_rollout": [(grpo, ppo, trpo), (hybrid,)],
     "centred": [(ppo, trpo), (hybrid,)],
     "fit_critic_first": [(ppo, hybrid), (trpo,)],
 }
-LENGTHS = {grpo: 1741, ppo: 1735, trpo: 1698, hybrid: 1914, ppo_pixels: 1849, grpo_language: 1966}
+LENGTHS = {grpo: 1732, ppo: 1725, trpo: 1688, hybrid: 1904, ppo_pixels: 1839, grpo_language: 1964}
 GROUPS = {name: groups for names, groups in APART.items() for name in names.split()}
 # Where the other two scripts have a name of PPO's, they have its text too, except for these.
 OWN = {
     ppo_pixels: """SCRIPT Args train Rollout collect_rollouts Batch make_batch minibatches update Agent
         Agent.__init__ Agent.device Agent.forward Agent.act GaussianActor GaussianActor.__init__ GaussianActor.forward
         CategoricalActor CategoricalActor.__init__ CategoricalActor.forward RunningMoments RunningMoments.__init__
-        make_env open_env make_envs make_copy seeded play save_video answers make_agent load_agent check_env check_args
+        make_env open_env make_envs seeded play save_video answers make_agent load_agent check_env check_args
         Args.__init__ completed saved_settings Window Window.__init__ gae""",
     grpo_language: """SCRIPT Args train play update make_env evaluate score show CHECKPOINT_SECONDS Run Run.__init__
         Run.__enter__ Run.restore Run.save Run.is_over Run.record Run.finish Run.draw_curve config_of load_args

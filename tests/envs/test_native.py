@@ -5,8 +5,11 @@ import sys
 from pathlib import Path
 
 import batched_envs
+import numpy as np
 import pytest
 from helpers import ROOT, blocks, brief, commands, grpo, hybrid, name_of, ppo, refused, rows, train, trpo
+
+import vector_envs
 
 
 def native(**kwargs):
@@ -39,6 +42,12 @@ def test_the_batched_form_trains_and_the_single_form_scores(script, discrete, mo
 )
 def test_refusals(script, settings, words, cli):
     refused(cli, script, settings, words)
+
+
+def test_infos_hold_only_the_logged_keys_with_nan_for_a_copy_that_has_none():
+    info = {"won": np.array([True, True, False]), "_won": np.array([True, False, True]), "other": np.ones(3)}
+    found = vector_envs.logged(info, ppo.Args(num_envs=3, log_info=["won", "absent"]))
+    np.testing.assert_equal(found, {"won": [1, np.nan, 0], "absent": [np.nan] * 3})
 
 
 def test_a_reset_step_that_pays_stops_the_run():

@@ -104,7 +104,6 @@ def test_a_signal_during_evaluation_stops_at_once(script, cli, monkeypatch):
     status, output, _ = cli(script, *flags(tiny(script)))
     assert (status, "--resume run" in output) == (143, True)
     assert checkpoint()["global_step"] >= 90
-    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
 
 @pytest.fixture
