@@ -84,22 +84,7 @@ TABLE
 textbook      --paper
 stepwise      --paper --advantage stepwise
 VARIANTS
-    # PPO with one part changed at a time.
-    while read -r part change; do
-        cat <<TABLE
-ablation $part       ppo_continuous  Hopper-v5            $change $pool --eval-episodes 5 --total-timesteps 100000
-TABLE
-    done <<PARTS
-defaults
-adam          --soap-dim 0
-no-window     --window 1
-unsteered     --steer-kl 0
-no-bound-loss --bound-coef 0
-uncentred     --no-centre-values
-critic-last   --no-critic-first
-unfocused     --no-refocus
-PARTS
-    # The scorecard is its two halves. A task that depends much on luck is scored on more episodes.
+    # The scorecard is its two halves.
     while read -r half task episodes; do
         task="benchmarks.scorecard:$task-v0 --eval-episodes $episodes"
         cat <<TABLE
@@ -109,7 +94,34 @@ $half   trpo         trpo             $task --total-timesteps 100000
 $half   hybrid       hybrid_grpo      $task --total-timesteps 100000
 $half   sb3-ppo      benchmarks/peers $task --total-timesteps 100000 --algorithm ppo
 TABLE
-    done <<TASKS
+    done < <(scorecard_tasks)
+    # PPO without each addition in turn. With them all, it is the scorecard's ppo, and the early set's ppo-200k.
+    while read -r part change; do
+        echo "ablation $part ppo_continuous Hopper-v5 --total-timesteps 200000 $pool $change"
+        while read -r _ task episodes; do
+            task="benchmarks.scorecard:$task-v0 --eval-episodes $episodes"
+            echo "ablation $part ppo_continuous $task --total-timesteps 100000 $change"
+        done < <(scorecard_tasks)
+    done <<PARTS
+no-window         --window 1 --num-steps 128
+no-centre-values  --no-centre-values
+no-critic-first   --no-critic-first
+no-refocus        --no-refocus
+no-running-spread --no-running-spread
+no-steering       --steer-kl 0
+no-held-noise     --no-hold-noise
+no-lasting-noise  --noise-steps 1
+no-bound          --bound-coef 0
+no-entropy-bonus  --explore-coef 0
+no-soap           --soap-dim 0
+no-critic-norm    --no-critic-norm
+no-scaled-noise   --init-log-std 0
+PARTS
+}
+
+# A task that depends much on luck is scored on more episodes.
+scorecard_tasks() {
+    cat <<TASKS
 tuning   Carts      20
 tuning   Heater     20
 tuning   Cruise     10

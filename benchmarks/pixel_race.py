@@ -1,7 +1,7 @@
 """Race ppo_pixels.py on Pong against Stable-Baselines3's PPO with RL Zoo's Atari settings.
 
-    OMP_NUM_THREADS=1 python benchmarks/pixel_race.py --side ours --seeds 12 13 14
-    OMP_NUM_THREADS=1 python benchmarks/pixel_race.py --side peer --seeds 4
+    OMP_NUM_THREADS=1 python benchmarks/pixel_race.py --side ours --seeds 601
+    OMP_NUM_THREADS=1 python benchmarks/pixel_race.py --side peer --seeds 601
 
 A side arrives when its last ten training games average the goal. Its time is the CPU time of this process, so a busy
 machine counts for less. The peer needs OpenCV.
@@ -30,11 +30,11 @@ class Args:
 
     side: Literal["ours", "peer"] = "ours"
     """ppo_pixels.py with its defaults, or Stable-Baselines3"""
-    seeds: tuple[int, ...] = (12, 13, 14)
+    seeds: tuple[int, ...] = (601,)
     """one run for each"""
     goal: float = 18
     """the score to reach"""
-    limit: float = 3750
+    limit: float = 3600
     """a run that has not arrived is stopped after this many seconds"""
     out: Path = Path("runs/race")
     """where our side's run folders go"""

@@ -10,11 +10,13 @@ import numpy as np
 import tyro
 from matplotlib.figure import Figure
 from records import Record, group, read_source
-from report import final_score, markdown
+from report import estimate, final_score, half_interval, markdown
+from scores import collect, seed_means
 
 Scores = dict[str, dict[str, list[float]]]  # who -> task -> each seed's score, or the one published figure
 
 RESULTS = Path(__file__).parent / "results"
+HOPPER = "Hopper-v5"
 NAMES = {"ppo": "PPO", "trpo": "TRPO"}
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = {"PPO": "#0072B2", "TRPO": "#D55E00", "Tianshou's PPO": "#009E73", "RL Zoo's PPO": "#CC79A7"}
@@ -87,13 +89,23 @@ def tables(results: Path) -> list[str]:
 
 
 def ablation(results: Path) -> str:
-    """A row for each change, the defaults first, with every seed's final return on each task."""
-    groups = group(read_source(results / "ablation.jsonl"))
-    tasks = sorted({task for task, _ in groups})
-    labels = sorted({label for _, label in groups}, key=lambda label: (label != "defaults", label))
-    cells = {key: ", ".join(str(round(final_score(run))) for run in runs) for key, runs in groups.items()}
-    rows = [[label, *(cells[task, label] for task in tasks)] for label in labels]
-    return markdown(["Experiment", *tasks], "|---|" + "---|" * len(tasks), rows)
+    """What PPO loses without each addition, paired by seed: on the scorecard's mean, and in Hopper's return."""
+    paths = (path for name in ("ablation", "scorecard", "early") for path in results.rglob(f"{name}.jsonl"))
+    without, scorecard, early = (group(read_source(path)) for path in paths)
+    cards, whole_card = collect(without), collect(scorecard)["ppo"]
+    whole_hopper = {run["settings"]["seed"]: final_score(run) for run in early[HOPPER, "ppo-200k"]}
+    rows = []
+    for label in sorted({label for _, label in without}):
+        card, hopper = cards.get(label, {}), without.get((HOPPER, label), [])
+        seeds = set.intersection(*(set(card.get(task, ())) for task in whole_card))
+        paired = {task: {seed: runs[seed] for seed in seeds} for task, runs in whole_card.items()}
+        on_card = np.subtract(seed_means(paired), seed_means(card)).tolist() if seeds else []
+        on_hopper = [whole_hopper[run["settings"]["seed"]] - final_score(run) for run in hopper]
+        losses = {"scorecard": on_card, "Hopper": on_hopper}
+        shown = [name for name, loss in losses.items() if len(loss) > 1 and np.mean(loss) > half_interval(loss)]
+        rows.append([label, estimate(on_card), estimate(on_hopper), ", ".join(shown) or "none"])
+    headings = ["Experiment", "Loss on the scorecard", "Loss on Hopper", "The addition's gain is shown on"]
+    return markdown(headings, "|---|--:|--:|---|", rows)
 
 
 def draw(results: Path) -> Figure:
@@ -121,7 +133,7 @@ def draw(results: Path) -> Figure:
 
 def main(args: Args) -> None:
     print("\n".join(tables(args.results)), end="")
-    if (args.results / "ablation.jsonl").exists():
+    if any(args.results.rglob("ablation.jsonl")):
         print("\n" + ablation(args.results), end="")
     draw(args.results).savefig(args.out, dpi=90)
 

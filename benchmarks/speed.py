@@ -40,14 +40,18 @@ SOLVED = 475
 GOALS = {CHEETAH: (4000, 1_000_000), "LunarLanderContinuous-v3": (200, 500_000)}  # the score, and our run's length
 RACE_EPISODES = 5
 RACE_STEPS = 10_000  # between one scoring and the next, on both sides
-FIRST_SEED = 401  # tuning used lower ones
+FIRST_SEED = 601  # tuning used lower ones
 PEERS = "RL Zoo's PPO", "SBX's PPO", "SBX's SAC", "rl-games", "SB3's SAC"
 PATIENCE = 15 * 60  # seconds of training, after which a peer that has not arrived is stopped
+RACE_HEAD = """| Race | Times sooner, median | Worst pair | Our seconds | Our steps | Their seconds | Their steps |
+|---|--:|--:|---|---|---|---|"""
+RATIO_HEAD = """| Comparison | Speed ratio (range) | Steps/s, or time | In the env | Peak MB |
+|---|--:|--:|--:|--:|"""
 
 
 @dataclass
 class Args:
-    """Print a Markdown table of speed ratios."""
+    """Print Markdown tables of speed ratios."""
 
     pairs: int = 3
     """how often each comparison is repeated, each time with a new seed"""
@@ -56,7 +60,7 @@ class Args:
     scale: float = 1.0
     """multiplies the length of the runs that measure steps per second"""
     record: Path | None = None
-    """also save every measurement in this JSON file, which keeps the comparisons that are not run again"""
+    """save each pair in this JSON file as it ends, and run only those that the file lacks"""
 
 
 @contextlib.contextmanager
@@ -140,8 +144,7 @@ def ours_to_score(task: str, goal: float, steps: int, seed: int) -> Result:
     with tempfile.TemporaryDirectory() as folder, silence():
         args = Args(env_id=task, total_timesteps=steps, seed=seed, run_dir=folder)
         summary = train(replace(args, eval_every=RACE_STEPS, eval_episodes=RACE_EPISODES), keep_going)
-    seconds = summary["train_seconds"]
-    return {"solves/s": (scores[-1] >= goal) / seconds, "seconds": seconds, "steps": summary["global_step"]}
+    return {"seconds": summary["train_seconds"], "steps": summary["global_step"], "stopped": scores[-1] < goal}
 
 
 def theirs_to_score(peer: str, task: str, goal: float, limit: float, seed: int) -> Result:
@@ -152,8 +155,8 @@ def theirs_to_score(peer: str, task: str, goal: float, limit: float, seed: int) 
         racer = make_racer(peer, task, seed)
         arrival.start()
         racer.learn(10**9, callback=lambda *_: arrival.goes_on(racer))
-    result = {"solves/s": 1 / arrival.seconds, "stopped": arrival.score < goal}
-    return result | {"score": arrival.score, "steps": racer.num_timesteps}
+    result = {"seconds": arrival.seconds, "steps": racer.num_timesteps}
+    return result | {"stopped": arrival.score < goal, "score": arrival.score}
 
 
 def alone(side: Callable[..., Result], seed: int) -> Result:
@@ -209,12 +212,30 @@ def table_row(name: str, pairs: list[list[Result]]) -> str:
     key = "steps/s" if "steps/s" in pairs[0][1] else "solves/s"
     ratios = [first[key] / second[key] for first, second in pairs]
     rates = both(key, lambda x: f"{x:,.0f}" if key == "steps/s" else f"{1 / x:.2f} s" if x else "never")
-    # A peer that was stopped had not arrived, so its ratio is only a lower bound.
-    marks = ["over " if second.get("stopped") and first[key] else "" for first, second in pairs]
-    median = statistics.median(ratios)
-    bound = "over " if any(mark and ratio <= median for mark, ratio in zip(marks, ratios, strict=True)) else ""
-    ratio = f"**{bound}{median:.2f}** ({min(ratios):.2f} to {max(ratios):.2f})"
+    ratio = f"**{statistics.median(ratios):.2f}** ({min(ratios):.2f} to {max(ratios):.2f})"
     return f"| {name} | {ratio} | {rates} | {both('in env', '{:.0%}'.format)} | {both('peak MB', '{:.0f}'.format)} |"
+
+
+def leads(pairs: list[list[Result]]) -> tuple[str, str]:
+    """How many times sooner we arrived: the median and the worst pair. A stopped peer gives only a lower bound."""
+    ratios = [0 if ours["stopped"] else theirs["seconds"] / ours["seconds"] for ours, theirs in pairs]
+    unbounded = [x * math.inf if x and theirs["stopped"] else x for x, (_, theirs) in zip(ratios, pairs, strict=True)]
+    median, worst = (f"{'over ' * (of(unbounded) > of(ratios))}{of(ratios):.1f}" for of in (statistics.median, min))
+    return median, worst
+
+
+def race_row(name: str, pairs: list[list[Result]]) -> str:
+    cells = [name, *leads(pairs)]
+    for side in zip(*pairs, strict=True):
+        cells.append(", ".join(f"{'over ' * bool(run['stopped'])}{run['seconds']:.0f}" for run in side))
+        cells.append(", ".join(f"{run['steps'] / 1000:.0f}k" for run in side))
+    return f"| {' | '.join(cells)} |"
+
+
+def tables(results: dict[str, list[list[Result]]]) -> list[str]:
+    races = [race_row(name, pairs) for name, pairs in results.items() if "stopped" in pairs[0][0]]
+    others = [table_row(name, pairs) for name, pairs in results.items() if "stopped" not in pairs[0][0]]
+    return ["\n".join([head, *rows]) for head, rows in ((RACE_HEAD, races), (RATIO_HEAD, others)) if rows]
 
 
 def main(args: Args) -> None:
@@ -225,18 +246,15 @@ def main(args: Args) -> None:
     for name, sides in comparisons(args.scale).items():
         jobs[name] = partial(take_turns, sides, 2 if "two cores" in name else 1)
     chosen = {name: job for name, job in jobs.items() if re.search(args.only, name)}
-    kept = json.loads(args.record.read_text()) if args.record and args.record.exists() else {}
-    results: dict[str, list[list[Result]]] = {name: [] for name in chosen}
+    results = json.loads(args.record.read_text()) if args.record and args.record.exists() else {}
     # Ratios shift a little with the machine's speed, so each comparison's pairs are spread over the whole run.
-    for seed, name in tqdm(
-        list(product(range(FIRST_SEED, FIRST_SEED + args.pairs), chosen)), unit="pair", disable=None
-    ):
-        results[name].append(chosen[name](seed))
+    missing = [(pair, name) for pair, name in product(range(args.pairs), chosen) if pair >= len(results.get(name, ()))]
+    for pair, name in tqdm(missing, unit="pair", disable=None):
+        measured = chosen[name](FIRST_SEED + pair)
+        results.setdefault(name, []).append(measured)
         if args.record:
-            args.record.write_text(json.dumps(kept | results) + "\n", "utf-8")
-    print("| Comparison | Speed ratio (range) | Steps/s, or time | In the env | Peak MB |\n|---|--:|--:|--:|--:|")
-    for name, pairs in results.items():
-        print(table_row(name, pairs))
+            args.record.write_text(json.dumps(results) + "\n", "utf-8")
+    print("\n\n".join(tables({name: results[name] for name in chosen})))
 
 
 if __name__ == "__main__":

@@ -110,6 +110,8 @@ def make_racer(name: str, task: str, seed: int) -> Any:
     if name == "rl-games":
         return RlGames(task, seed)
     settings = (ZOO_SAC if "SAC" in name else ZOO_PPO)[task]
+    if name == "SBX's SAC":  # as its README runs HalfCheetah: four updates in one compiled call
+        settings = settings | {"train_freq": 4, "gradient_steps": 4}
     if name == "SBX's PPO" and (network := settings.get("policy_kwargs")):
         import flax.linen
 

@@ -89,7 +89,7 @@ def test_tables_come_from_the_recorded_results():
         assert (published.ablation(results) if path.stem == "ablation" else table) in docs, path.name
     assert all(table in docs for table in published.tables(results))
     for path in results.glob("speed.json"):
-        assert all(speed.table_row(*race) in docs for race in json.loads(path.read_text()).items())
+        assert all(table in docs for table in speed.tables(json.loads(path.read_text())))
 
 
 def test_the_readmes_figures_come_from_the_recorded_results():

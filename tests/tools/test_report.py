@@ -207,12 +207,33 @@ def test_speed_reports_the_median_of_the_pairs_ratios():
     assert speed.table_row("x", pairs) == "| x | **4.00** (1.50 to 10.00) | 30 / 10 |  | 1 / 2 |"
 
 
-def test_speed_marks_a_stopped_peers_ratio_as_a_bound():
-    def row(*peers):
-        return speed.table_row("x", [[{"solves/s": 1}, {"solves/s": 1 / s, "stopped": s > 15}] for s in peers])
+@pytest.mark.parametrize(
+    ("seconds", "cells"),
+    [
+        ((16, 31, 32), "over 15.5 | 8.0 | 2, 2, 2 | 5k, 5k, 5k | 16, over 31, over 32 | 9k, 9k, 9k |"),
+        ((16, 18, 32), "9.0 | 8.0 | "),
+        ((31, 32, 34), "over 16.0 | over 15.5 | "),
+    ],
+)
+def test_a_race_gives_its_median_and_worst_pair_and_a_stopped_peer_only_a_bound(seconds, cells):
+    ours = {"seconds": 2, "steps": 5000, "stopped": False}
+    pairs = [[ours, {"seconds": each, "steps": 9000, "stopped": each > 30}] for each in seconds]
+    assert speed.race_row("x", pairs).startswith(f"| x | {cells}")
+    pairs[0][0] = ours | {"stopped": True}
+    assert speed.leads(pairs)[1] == "0.0"
 
-    assert "**over 15.20** (8.00 to 15.40)" in row(8, 15.2, 15.4)
-    assert "**9.00** (8.00 to 15.40)" in row(8, 9, 15.4)
+
+def test_a_record_keeps_its_pairs_and_only_the_missing_ones_are_run(monkeypatch, capsys):
+    def race(peer, task, seed):
+        seeds.append(seed)
+        return [{"seconds": seconds, "steps": 1000, "stopped": False} for seconds in (1, seed)]
+
+    seeds = []
+    monkeypatch.setattr(speed, "race", race)
+    for pairs in 2, 3:
+        speed.main(speed.Args(pairs, "Zoo.*Cheetah", record=Path("speed.json")))
+    assert seeds == [601, 602, 603]
+    assert "| 602.0 | 601.0 |" in capsys.readouterr().out.splitlines()[-1]
 
 
 @needs_box2d
@@ -229,10 +250,10 @@ def test_a_race_ends_at_the_goal_or_at_the_limit(peer):
     assert not race(goal=-1e9)["stopped"]
     stopped = race(goal=1e9)
     assert stopped["stopped"]
-    assert 1 / stopped["solves/s"] >= 1e-9
+    assert stopped["seconds"] >= 1e-9
 
 
 def test_our_side_of_a_race_counts_only_if_it_arrives():
     arrived = speed.ours_to_score("CartPole-v1", goal=1, steps=2000, seed=1)
-    assert arrived["solves/s"] == 1 / arrived["seconds"]
-    assert speed.ours_to_score("CartPole-v1", goal=501, steps=2000, seed=1)["solves/s"] == 0
+    assert (arrived["stopped"], arrived["steps"] >= 2000) == (False, True)
+    assert speed.ours_to_score("CartPole-v1", goal=501, steps=2000, seed=1)["stopped"]
