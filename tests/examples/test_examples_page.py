@@ -61,11 +61,15 @@ def test_tensorboard_gets_every_row():
 
 
 @pytest.mark.slow
-def test_random_play_scores_as_the_table_says(capsys):
-    pytest.importorskip("mpe2")
-    exec(program("parallel_env"), {})
-    score = capsys.readouterr().out.strip().replace("-", "\N{MINUS SIGN}")
-    assert f"| random, as below | {score} |" in PAGE
+def test_random_play_scores_as_the_page_says():
+    env, total = pytest.importorskip("mpe2.simple_spread_v4").parallel_env(), 0.0
+    for number, name in enumerate(env.possible_agents):
+        env.action_space(name).seed(number)
+    for seed in range(100):
+        env.reset(seed=seed)
+        while env.agents:
+            total += sum(env.step({name: env.action_space(name).sample() for name in env.agents})[1].values())
+    assert f"random play \N{MINUS SIGN}{-total / 100:.1f}" in PAGE
 
 
 @pytest.mark.slow
