@@ -23,7 +23,7 @@ writes each turn's completion, and that `policy(turns)` gives the log-probabilit
 """
 
 import asyncio
-import importlib.util
+import importlib
 import inspect
 import json
 import math
@@ -1744,10 +1744,9 @@ def read_checkpoint(source: str | Path, glance: bool = False) -> dict[str, Any]:
     """From a run folder or its .pt file, in today's format. A `glance` neither reads the weights nor checks them."""
     path = Path(source).expanduser()
     path = path / "checkpoint.pt" if path.is_dir() else path
-    with refusing(f"{path} is missing, cut short or damaged", Exception):  # a damaged file fails in many ways
-        with zipfile.ZipFile(path) as archive:
-            if not glance and archive.testzip():  # torch.load would not notice
-                raise zipfile.BadZipFile("a checksum is wrong")
+    with refusing(f"{path} is missing, cut short or damaged", Exception), zipfile.ZipFile(path) as archive:
+        if not glance and archive.testzip():  # torch.load would not notice
+            raise zipfile.BadZipFile("a checksum is wrong")
         saved = torch.load(path, "cpu", weights_only=True, mmap=glance)
     return upgraded(saved)
 
@@ -1755,7 +1754,9 @@ def read_checkpoint(source: str | Path, glance: bool = False) -> dict[str, Any]:
 def upgraded(saved: dict[str, Any]) -> dict[str, Any]:
     if saved.get("format_version") == FORMAT_VERSION:
         return saved
-    return companion("old_runs", "a run of another release").upgraded(sys.modules[__name__], saved)
+    with refusing("a run of another release needs old_runs.py from single-file-rl beside this script", ImportError):
+        import old_runs
+    return old_runs.upgraded(sys.modules[__name__], saved)
 
 
 def plain_settings(args: Args) -> dict[str, Any]:
@@ -1856,12 +1857,6 @@ def load_function(setting: str, name: str | Callable) -> Callable:
         if not callable(function) or function is partial:
             raise ValueError("that is not a function. To open a run that had a lambda or a partial, give it again")
     return function
-
-
-def companion(name: str, purpose: str) -> Any:
-    if not importlib.util.find_spec(name):
-        raise UsageError(f"{purpose} needs {name}.py: copy it from single-file-rl into this script's folder")
-    return importlib.import_module(name)
 
 
 def json_object(text: str, setting: str) -> dict[str, Any]:

@@ -25,7 +25,6 @@ leaves a folder with its agent, metrics.jsonl and curve.png. Training samples ac
 import ast
 import copy
 import gc
-import importlib.util
 import itertools
 import json
 import math
@@ -986,7 +985,9 @@ def make_envs(args: Args) -> gym.vector.VectorEnv:
     copies = [partial(make_copy, seed) for seed in make_seeds("training", args.num_envs, args.seed)]
     if args.vectorization == "sync":
         return gym.vector.SyncVectorEnv(copies)
-    return companion("vector_envs", "this --vectorization").make_envs(sys.modules[__name__], args, copies)
+    with refusing("this --vectorization needs vector_envs.py from single-file-rl beside this script", ImportError):
+        import vector_envs
+    return vector_envs.make_envs(sys.modules[__name__], args, copies)
 
 
 class FlatEnv(gym.Wrapper):
@@ -1582,10 +1583,9 @@ def read_checkpoint(source: str | Path) -> dict[str, Any]:
     """From a run folder or one of its .pt files, in today's format."""
     path = Path(source).expanduser()
     path = path / "checkpoint.pt" if path.is_dir() else path
-    with refusing(f"{path} is missing, cut short or damaged", Exception):  # a damaged file fails in many ways
-        with zipfile.ZipFile(path) as archive:
-            if archive.testzip():  # torch.load would not notice
-                raise zipfile.BadZipFile("a checksum is wrong")
+    with refusing(f"{path} is missing, cut short or damaged", Exception), zipfile.ZipFile(path) as archive:
+        if archive.testzip():  # torch.load would not notice
+            raise zipfile.BadZipFile("a checksum is wrong")
         saved = torch.load(path, "cpu", weights_only=True)
     return upgraded(saved)
 
@@ -1593,7 +1593,9 @@ def read_checkpoint(source: str | Path) -> dict[str, Any]:
 def upgraded(saved: dict[str, Any]) -> dict[str, Any]:
     if saved.get("format_version") == FORMAT_VERSION:
         return saved
-    return companion("old_runs", "a run of another release").upgraded(sys.modules[__name__], saved)
+    with refusing("a run of another release needs old_runs.py from single-file-rl beside this script", ImportError):
+        import old_runs
+    return old_runs.upgraded(sys.modules[__name__], saved)
 
 
 def plain_settings(args: Args) -> dict[str, Any]:
@@ -1665,8 +1667,8 @@ def answers(agent: Agent) -> list[Tensor]:
 
 def load_weights(agent: Agent, env: gym.Env, saved: dict[str, Any], is_new_run: bool) -> None:
     """Take over a saved agent, unless it would not act here as it did where it was saved."""
-    if "spaces" not in saved:  # an earlier format
-        saved = companion("old_runs", "a run of an earlier release").fitted(sys.modules[__name__], saved, agent, env)
+    if "spaces" not in saved:  # an earlier format, which `upgraded` has read
+        saved = sys.modules["old_runs"].fitted(sys.modules[__name__], saved, agent, env)
     for own, here in zip(saved["spaces"], agent.spaces, strict=True):
         if own != here:
             raise UsageError(f"the saved agent does not fit this env's spaces: its own {own}, and this one {here}")
@@ -1740,8 +1742,10 @@ def check_env(env: gym.Env, args: Args) -> np.ndarray:
     if args.evaluate:  # opening a saved agent must not move a real machine
         return np.zeros(0)
     unreadable = f"cannot read {env.observation_space}, but --wrappers can change it"
-    with refusing(unreadable, RunError, NotImplementedError, ValueError):
-        first = FlatEnv(env, args).reset(seed=args.seed % 2**30)[0]
+    with refusing(unreadable, NotImplementedError, ValueError):
+        wrapped = FlatEnv(env, args)
+    with refusing(unreadable, RunError):  # a bug in the env's own reset keeps its traceback
+        first = wrapped.reset(seed=args.seed % 2**30)[0]
     steps, most = args.num_steps, longest_rollout(env, args) // args.window
     if steps > most:
         advice = "use fewer, or raise --max-memory-gb. For images, use ppo_pixels.py"
@@ -1796,12 +1800,6 @@ def load_function(setting: str, name: str | Callable) -> Callable:
         if not callable(function) or function is partial:
             raise ValueError("that is not a function. To open a run that had a lambda or a partial, give it again")
     return function
-
-
-def companion(name: str, purpose: str) -> Any:
-    if not importlib.util.find_spec(name):
-        raise UsageError(f"{purpose} needs {name}.py: copy it from single-file-rl into this script's folder")
-    return importlib.import_module(name)
 
 
 def env_keywords(args: Args) -> dict[str, Any]:

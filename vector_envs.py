@@ -10,7 +10,7 @@ import re
 import signal
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from typing import Any
@@ -19,7 +19,7 @@ import gymnasium as gym
 import numpy as np
 
 
-def make_envs(script: Any, args: Any, copies: list[Callable[[], gym.Env]]) -> gym.vector.VectorEnv:
+def make_envs(script: Any, args: Any, copies: Sequence[Callable[[], gym.Env]]) -> gym.vector.VectorEnv:
     """`copies` make the single envs, which only async uses."""
     if args.vectorization == "async":
         return AsyncEnvs(copies, script.RunError)
@@ -30,7 +30,7 @@ def make_envs(script: Any, args: Any, copies: list[Callable[[], gym.Env]]) -> gy
 class AsyncEnvs(gym.vector.AsyncVectorEnv):
     """A process for each env. They are no daemons, so that an env may start processes of its own."""
 
-    def __init__(self, copies: list[Callable[[], gym.Env]], run_error: type[Exception]) -> None:
+    def __init__(self, copies: Sequence[Callable[[], gym.Env]], run_error: type[Exception]) -> None:
         self.run_error = run_error
         super().__init__([partial(make_in_worker, make, run_error, os.getpid()) for make in copies], daemon=False)
 

@@ -265,6 +265,11 @@ def test_a_bug_in_the_constructor_is_not_taken_for_a_bad_keyword(script):
         train(script, **toy(script, CONSTANT, fault="constructor"))
 
 
+def test_a_bug_in_reset_is_not_taken_for_an_unreadable_observation(script):
+    with pytest.raises(ValueError, match=r"^invalid literal"):
+        train(script, **toy(script, CONSTANT, fault="reset"))
+
+
 def test_an_early_bug_is_not_taken_for_a_failure_to_copy():
     with pytest.raises(ZeroDivisionError):
         train(hybrid, **toy(hybrid, CONSTANT, fault="raise", after=9))

@@ -110,6 +110,8 @@ class Constant(gym.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
+        if self.fault == "reset":
+            int("a bug in the user's env")
         if self.drawn:
             self.observation_space.seed(0)
             self.first = self.observation_space.sample()
