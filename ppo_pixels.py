@@ -682,7 +682,7 @@ def linear(inputs: int, outputs: int, gain: float) -> nn.Linear:
 
 
 class Gaussian(NamedTuple):
-    """Independent normal distributions, one for each part of an action."""
+    """Independent normals, one for each part of an action. torch's own would check its arguments at every step."""
 
     mean: Tensor  # (..., act_dim)
     log_std: Tensor  # (act_dim,), or (..., act_dim) if it depends on the state

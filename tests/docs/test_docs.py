@@ -88,19 +88,21 @@ def test_tables_come_from_the_recorded_results():
             table = report.scorecard_table(report.group(report.read_source(path)))
         assert (published.ablation(results) if path.stem == "ablation" else table) in docs, path.name
     assert all(table in docs for table in published.tables(results))
-    for path in results.glob("speed.json"):
-        assert all(table in docs for table in speed.tables(json.loads(path.read_text())))
+    assert all(table in docs for table in speed.tables(json.loads((results / "speed.json").read_text())))
 
 
 def test_the_readmes_figures_come_from_the_recorded_results():
     readme = " ".join((ROOT / "README.md").read_text().split())
-    found = scores.collect(report.group(report.read_source(published.RESULTS / "partial/scorecard.jsonl")))
+    found = scores.collect(report.group(report.read_source(published.RESULTS / "scorecard.jsonl")))
     names = {"ppo": "PPO averages", "sb3-ppo": "Stable-Baselines3's PPO", "trpo": "TRPO", "hybrid": "Hybrid GRPO"}
     for label, name in (names | {"grpo": "GRPO has"}).items():
         assert f"{name} {np.mean(scores.seed_means(found[label])):.2f}" in readme
 
-    cameras = report.read_source(published.RESULTS / "other/cameras.jsonl")
-    assert f"{int(10 * min(run['eval_return_mean'] for run in cameras))}% of the best return or more" in readme
+    races = json.loads((published.RESULTS / "speed.json").read_text())
+    pairs = races["PPO / RL Zoo's PPO, to 4,000 on HalfCheetah-v5"]
+    leads = [theirs["seconds"] / ours["seconds"] for ours, theirs in pairs]
+    assert f"{np.median(leads):.1f} times sooner" in readme
+    assert f"the worst is {min(leads):.1f}" in readme
 
 
 def test_installed_commands(script):
