@@ -28,7 +28,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 
 def repeatable(script):
     """SOAP's basis is not unique, and a GPU finds another. `test_learns_on_a_gpu` uses it."""
-    return {"soap_dim": 0} if script in (ppo, hybrid) else {}
+    return {"soap_dim": 0} if hasattr(script, "Soap") else {}
 
 
 def devices(folder):
