@@ -1510,7 +1510,7 @@ def evaluate_only(policy: Policy, task: Task, args: Args) -> Summary:
     check_problems(task, policy, args)
     records = evaluate(policy, task, args)
     show(records, "Evaluation")
-    return score(records, args, folder_of(args.evaluate) if args.evaluate else None)
+    return score(records, args, saved_path(args.evaluate).parent if args.evaluate else None)
 
 
 # =================================================== The run folder ===================================================
@@ -1533,7 +1533,7 @@ class Run(ExitStack):
         self.task_name = args.env_id or args.task
         name = re.sub(r"[^\w.-]", "-", f"{self.task_name[-80:]}__{args.exp_name[:30]}__{args.seed}")
         new_folder = f"runs/{name}__{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
-        self.folder = folder_of(args.resume) if args.resume else Path(args.run_dir or new_folder).expanduser()
+        self.folder = saved_path(args.resume).parent if args.resume else Path(args.run_dir or new_folder).expanduser()
         self.iteration, self.global_step, self.seconds, self.next_save = 0, 0, 0.0, 0.0
         self.ended_early, self.wandb_id, self.tied_for = False, None, 0
         self.wandb: Any = None
@@ -1707,7 +1707,8 @@ class Run(ExitStack):
         if isinstance(error, KeyboardInterrupt | SystemExit) and (self.folder / "checkpoint.pt").exists():
             command = f"train(Args(resume={str(self.folder)!r}))"  # in a notebook, where there is no file
             if "__file__" in globals():
-                command = shlex.join([sys.executable, __file__, "--resume", str(self.folder)])
+                device = ["--cuda"] if self.args.cuda else []  # a resume does not take it from the run
+                command = shlex.join([sys.executable, __file__, "--resume", str(self.folder), *device])
             say(f"Learning curve: {self.draw_curve()}\nStopped. Continue from the last checkpoint with:\n{command}")
 
     def start_wandb(self) -> None:
@@ -1735,15 +1736,15 @@ class Run(ExitStack):
 # ===================================================== Saved runs =====================================================
 
 
-def folder_of(source: str | Path) -> Path:
+def saved_path(source: Any) -> Path:
+    """A run's folder stands for its checkpoint."""
     path = Path(source).expanduser()
-    return path.parent if path.is_file() else path
+    return path / "checkpoint.pt" if path.is_dir() else path
 
 
 def read_checkpoint(source: str | Path, glance: bool = False) -> dict[str, Any]:
     """From a run folder or its .pt file, in today's format. A `glance` neither reads the weights nor checks them."""
-    path = Path(source).expanduser()
-    path = path / "checkpoint.pt" if path.is_dir() else path
+    path = saved_path(source)
     with refusing(f"{path} is missing, cut short or damaged", Exception), zipfile.ZipFile(path) as archive:
         if not glance and archive.testzip():  # torch.load would not notice
             raise zipfile.BadZipFile("a checksum is wrong")
@@ -1919,7 +1920,7 @@ def settled(args: Args) -> Args:
     if source and ours["model"] != saved["model"] and "checksums" not in read_checkpoint(source, True)["agent"]:
         raise UsageError(f"--model must stay {saved['model']}, since this run was saved with no checksum of it")
     if args.resume:
-        if args.run_dir and not same_path(args.run_dir, folder_of(args.resume)):
+        if args.run_dir and not same_path(args.run_dir, saved_path(args.resume).parent):
             raise UsageError("--resume goes on in the run's folder. For a new run, give its model/ as --model")
         taken = read_checkpoint(args.resume, glance=True)["iteration"]
         if args.iterations < taken:

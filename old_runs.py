@@ -38,7 +38,7 @@ def upgraded(script: Any, saved: Saved) -> Saved:
     settings = saved["settings"]
     settings["log_info"] = [key for key in settings.get("log_info", ()) if key not in script.OWN_NAMES]
     rise = 1.0 if saved.get("eases_in_from") is None else 0.0
-    return {"first_step": 0, "rise": rise, "best_return": -math.inf} | saved
+    return {"first_step": 0, "rise": rise} | saved
 
 
 def vector_run(script: Any, saved: Saved) -> Saved:

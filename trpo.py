@@ -279,7 +279,8 @@ def collect_rollouts(envs: Any, agent: "Agent", args: Args, global_step: int) ->
             episode_return += rewards[t]
             length += real[t]
             for n in ended.nonzero()[0]:
-                episodes.append(describe_episode(episode_return[n], length[n], info, args, n))
+                episode = {"episodic_return": episode_return[n], "episodic_length": length[n]}
+                episodes.append(episode | {key: info[key][n] for key in args.log_info})
                 episode_return[n] = length[n] = 0
 
         if real.any():  # a very short rollout may hold only resets
@@ -653,6 +654,8 @@ class Agent(nn.Module):
     def act(self, observation: Any, deterministic: bool = True, action_mask: Any = None) -> Any:
         """One observation as the env gives it, to one action as the env takes it."""
         flat = flatten(self.observation_space, observation, self.strict)
+        if not np.isfinite(flat).all():  # a discrete policy would still choose an action
+            raise RunError(f"NaN or infinite observation: {observation!r:.200}")
         if self.mask_dim:
             flat = np.append(flat, flatten_mask(self.action_space, action_mask))
         elif action_mask is not None:
@@ -962,16 +965,13 @@ def seeded(seed: int) -> Iterator[None]:
 # ===================================================== Evaluation =====================================================
 
 MAX_EPISODE_STEPS = 200_000  # an episode with no time limit that lasts this long is taken for endless
-OWN_NAMES = {"return", "length", "terminated", "episodic_return", "episodic_length", "reward_per_step", "SPS"}
-OWN_NAMES |= {"learning_rate", "tied_groups", "simulator_steps"}  # a --log-info key would replace one of these metrics
 ENDLESS = "If it never ends, set a time limit, such as --fallback-limit 1000, which --resume takes too"
 
 
 def play(agent: Agent, env: gym.Env, seed: int, args: Args, each_step: Callable = lambda: None) -> dict[str, float]:
-    """One episode. Nothing is learned, Dropout and its like are off, and training's random numbers are left alone."""
-    total, length, terminated, truncated, was_training = 0.0, 0, False, False, agent.training
+    """One episode, in which nothing is learned. Training's random numbers are left alone."""
+    total, length, terminated, truncated = 0.0, 0, False, False
     with seeded(seed):
-        agent.eval()
         observation, info = env.reset(seed=seed)  # an agent with state of its own should forget it here
         while not (terminated or truncated):
             if length == MAX_EPISODE_STEPS and not time_limit(env):
@@ -981,34 +981,26 @@ def play(agent: Agent, env: gym.Env, seed: int, args: Args, each_step: Callable 
             observation, reward, terminated, truncated, info = env.step(action)
             total, length = total + np.asarray(reward).item(), length + 1
             each_step()
-    agent.train(was_training)
     check_finite(length, evaluation_reward=total)
     return {"episodic_return": total, "episodic_length": length, "terminated": bool(terminated)} | logged(info, args)
 
 
 def evaluate(agent: Agent, args: Args, use: str = "scoring") -> list[dict[str, float]]:
-    """`eval_episodes` episodes, from starts that training never saw."""
+    """`eval_episodes` episodes, from starts that training never saw. A copy plays, with Dropout and its like off."""
+    agent = copy.deepcopy(agent).eval()
     with seeded(args.seed), closing(make_env(args)) as env:
         return [play(agent, env, seed, args) for seed in make_seeds(use, args.eval_episodes, args.seed)]
 
 
-def describe_episode(total: float, length: float, info: dict, args: Args, n: int) -> dict[str, float]:
-    """A training episode of env n, from the vector env's info at its last step."""
-    return {key: info[key][n] for key in args.log_info} | {"episodic_return": total, "episodic_length": length}
-
-
 def means(episodes: list[dict[str, float]], amounts: set[str]) -> dict[str, float]:
-    """A flag that an episode leaves out is false. Any other number's mean is over the episodes that have it.
-
-    A key counts as a flag until it is seen to be neither 0 nor 1, when it is added to `amounts`.
-    """
+    """A missing flag counts as 0. A key that has been neither 0 nor 1 joins `amounts`, and counts only where given."""
     found = {}
     for key in episodes[0] if episodes else ():
-        values = [episode[key] for episode in episodes if math.isfinite(episode[key])]
-        if set(values) - {0, 1}:
+        given = [episode[key] for episode in episodes if math.isfinite(episode[key])]
+        if set(given) - {0, 1}:
             amounts.add(key)
-        if values or key not in amounts:
-            found[key] = math.fsum(values) / len(values if key in amounts else episodes)
+        if count := len(given if key in amounts else episodes):
+            found[key] = math.fsum(given) / count
     return found
 
 
@@ -1018,82 +1010,36 @@ class Summary(dict[str, float]):
     run_dir: Path
 
 
-def score(agent: Agent, args: Args, folder: Path, amounts: set[str]) -> Summary:
-    """Evaluate, and add the settings and every episode's return to the folder's evaluations.jsonl."""
-    episodes = evaluate(agent, args)
-    returns = [episode["episodic_return"] for episode in episodes]
-    summary = Summary({f"eval_{key.removeprefix('episodic_')}_mean": x for key, x in means(episodes, amounts).items()})
-    summary["eval_return_std"] = 0.0 if math.isclose(min(returns), max(returns)) else float(np.std(returns))
-    summary.run_dir = folder
+def report(episodes: list[dict[str, float]], args: Args, folder: Path, amounts: set[str]) -> Summary:
+    """Print an evaluation, and add its settings and every episode's return to the folder's evaluations.jsonl."""
+    mean, returns = means(episodes, amounts), [episode["episodic_return"] for episode in episodes]
+    spread = 0.0 if math.isclose(min(returns), max(returns)) else float(np.std(returns))
+    summary = Summary({f"eval_{key.removeprefix('episodic_')}_mean": value for key, value in mean.items()})
+    summary["eval_return_std"], summary.run_dir = spread, folder
     with suppress(OSError), open(folder / "evaluations.jsonl", "a", encoding="utf-8") as file:  # it may be read-only
         print(json.dumps({"settings": plain_settings(args), **summary, "returns": returns}), file=file)
+
+    endings = f"{mean['terminated']:.0%} terminated, {1 - mean['terminated']:.0%} cut by a time limit"
+    say(f"Evaluation: mean length {digits(mean['episodic_length'])} steps, {endings}")
     for key in args.log_info:
-        if all(math.isnan(episode[key]) for episode in episodes):
-            print(f"--log-info: no evaluation episode ended with {key!r} in its info", file=sys.stderr)
+        is_given = any(math.isfinite(episode[key]) for episode in episodes)
+        say(f"Evaluation: mean {key} {digits(mean[key])}" if is_given else f"Evaluation: no episode ended with {key}")
+    say(f"Evaluation: mean return {digits(mean['episodic_return'])} ± {digits(spread)} over {len(returns)} episodes")
     return summary
 
 
-def show(agent: Agent, args: Args, summary: Summary) -> Path | None:
-    """The score, --render, and --capture-video's file. The agent and its score are safe, so a failure only warns."""
-    length, share = digits(summary["eval_length_mean"]), summary["eval_terminated_mean"]
-    say(f"Evaluation: mean length {length} steps, {share:.0%} terminated, {1 - share:.0%} cut by a time limit")
-    for key in args.log_info:
-        if f"eval_{key}_mean" in summary:
-            say(f"Evaluation: mean {key} {digits(summary[f'eval_{key}_mean'])}")
-    mean, spread = digits(summary["eval_return_mean"]), digits(summary["eval_return_std"])
-    say(f"Evaluation: mean return {mean} ± {spread} over {args.eval_episodes} episodes")
-    (seed,), video = make_seeds("scoring", 1, args.seed), None
+def show(agent: Agent, args: Args, folder: Path) -> Path | None:
+    """--render, and --capture-video's file. The agent and its score are safe, so a failure only warns."""
+    (seed,) = make_seeds("scoring", 1, args.seed)
     try:
-        if args.capture_video:
-            video = save_video(agent, args, seed, summary.run_dir / "video.gif")
+        video = save_video(agent, args, seed, folder / "video.gif") if args.capture_video else None
         if args.render:
             with make_env(args, render_mode="human") as env:
                 play(agent, env, seed, args)
+        return video
     except Exception as error:
         print(f"Could not render: {error!r}. With no screen, MuJoCo needs MUJOCO_GL=egl or osmesa", file=sys.stderr)
-    return video
-
-
-def review(returns: list[float], score: float, score_error: float) -> str:
-    """The return over the first and the last tenth of training, and any cause for doubt."""
-    if len(returns) < 4:
-        return "Training: too few episodes ended to show a trend"
-    size = max(2, len(returns) // 10)
-    stretches = np.convolve(returns, np.ones(size) / size, "valid")  # the means of `size` neighbours
-    start, best, end = stretches[0], stretches.max(), stretches[-1]
-    error = np.std(np.diff(returns[len(returns) // 2 :])) / math.sqrt(size)  # of a difference between two stretches
-    margin = min(abs(best), np.ptp(stretches)) / 4  # a smaller gap does not matter, however sure it is
-    text = f"Training: return {digits(start)} at the start, {digits(end)} at the end"
-    if best - end > max(margin, 4 * error):
-        return f"{text}\nThe return has fallen from {digits(best)}: lower --learning-rate, or use --eval-every"
-    if end - score > max(margin, 3 * math.hypot(error, score_error)):
-        return f"{text}\nThe evaluation is far below the return in training: compare with --no-eval-deterministic"
-    if end - start <= 2 * error:
-        return f"{text}\nThe return has not risen beyond its noise: if it is poor, shape the reward or train longer"
-    return text
-
-
-def compare_with_start(start: str | Path, summary: Summary, args: Args) -> None:
-    """Score the trained agent that this run started from on the same episodes, and name it if it is clearly better."""
-    agent = make_agent(replace(args, init_from=str(start), resume=None))
-    returns = [episode["episodic_return"] for episode in evaluate(agent, args)]
-    mean, spread = sum(returns) / len(returns), math.hypot(np.std(returns), summary["eval_return_std"])
-    if mean - summary["eval_return_mean"] > 2 * spread / math.sqrt(len(returns)) + 1e-6 * abs(mean):
-        say(f"The run has ended below its start. The better agent, which scores {digits(mean)}, is {start}")
-
-
-def say(text: str) -> None:
-    try:
-        with tqdm.external_write_mode():  # above the progress bar
-            print(text, flush=True)
-    except BrokenPipeError:  # the reader, such as `head`, has had enough, which is no reason to stop the run
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
-def digits(number: float) -> str:
-    """At least one decimal and three significant digits, and no exponent."""
-    decimals = 2 - math.floor(math.log10(abs(number))) if number else 1
-    return f"{number:.{max(1, decimals)}f}"
+        return None
 
 
 def save_video(agent: Agent, args: Args, seed: int, path: Path) -> Path:
@@ -1116,18 +1062,50 @@ def save_video(agent: Agent, args: Args, seed: int, path: Path) -> Path:
 
 
 def evaluate_saved(args: Args) -> Summary:
-    agent, folder = make_agent(args).eval(), folder_of(str(args.evaluate))
-    say(f"Run folder: {folder}")
-    summary = score(agent, args, folder, set())
-    show(agent, args, summary)
+    agent, folder = make_agent(args).eval(), saved_path(args.evaluate).parent
+    summary = report(evaluate(agent, args), args, folder, set())
+    show(agent, args, folder)
     return summary
+
+
+def review(returns: list[float], score: float, score_error: float) -> str:
+    """The return over the first and the last tenth of training, and any cause for doubt."""
+    if len(returns) < 4:
+        return "Training: too few episodes ended to show a trend"
+    size = max(2, len(returns) // 10)
+    stretches = np.convolve(returns, np.ones(size) / size, "valid")  # the means of `size` neighbours
+    start, best, end = stretches[0], stretches.max(), stretches[-1]
+    error = np.std(np.diff(returns[len(returns) // 2 :])) / math.sqrt(size)  # of a difference between two stretches
+    margin = min(abs(best), np.ptp(stretches)) / 4  # a smaller gap does not matter, however sure it is
+    text = f"Training: return {digits(start)} at the start, {digits(end)} at the end"
+    if best - end > max(margin, 4 * error):
+        return f"{text}\nThe return has fallen from {digits(best)}: lower --learning-rate, or use --eval-every"
+    if end - score > max(margin, 3 * math.hypot(error, score_error)):
+        return f"{text}\nThe evaluation is far below the return in training: compare with --no-eval-deterministic"
+    if end - start <= 2 * error:
+        return f"{text}\nThe return has not risen beyond its noise: if it is poor, shape the reward or train longer"
+    return text
+
+
+def digits(number: float) -> str:
+    """At least one decimal and three significant digits, and no exponent."""
+    decimals = 2 - math.floor(math.log10(abs(number))) if number else 1
+    return f"{number:.{max(1, decimals)}f}"
+
+
+def say(text: str) -> None:
+    try:
+        with tqdm.external_write_mode():  # above the progress bar
+            print(text, flush=True)
+    except BrokenPipeError:  # the reader, such as `head`, has had enough, which is no reason to stop the run
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 # =================================================== The run folder ===================================================
 
 FORMAT_VERSION = 5
 CHECKPOINT_SECONDS = 5
-PROGRESS = "global_step", "train_seconds", "first_step", "rise", "best_return", "wandb_id"  # what `Run` saves of itself
+PROGRESS = "global_step", "train_seconds", "first_step", "rise", "wandb_id"  # what `Run` saves of itself
 
 
 class Run(ExitStack):
@@ -1138,7 +1116,7 @@ class Run(ExitStack):
         self.args, self.on_row, self.parts, self.agent = args, callback, parts, parts["agent"]
         name = re.sub(r"[^\w.-]", "-", f"{args.env_id[:80]}__{args.exp_name[:30]}__{args.seed}")
         new_folder = f"runs/{name}__{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
-        self.folder = folder_of(args.resume) if args.resume else Path(args.run_dir or new_folder).expanduser()
+        self.folder = saved_path(args.resume).parent if args.resume else Path(args.run_dir or new_folder).expanduser()
         self.global_step, self.train_seconds, self.saved_at, self.best_return = 0, 0.0, -math.inf, -math.inf
         self.first_step, self.rise = 0, 0.0 if args.init_from else 1.0  # see `pace`
         self.ended_early, self.wandb_id, self.config = False, None, config_of(args)
@@ -1265,8 +1243,6 @@ class Run(ExitStack):
             self.wandb.log(row)
         if episodes:
             self.bar.set_description_str(f"return {digits(row['charts/episodic_return'])}", refresh=False)
-        if "charts/reward_per_step" in row:
-            self.bar.set_postfix_str(f"reward per step {digits(row['charts/reward_per_step'])}", refresh=False)
         self.bar.update(min(self.global_step, self.bar.total) - self.bar.n)
         answer = self.on_row(row) if self.on_row else None
         self.ended_early = answer is not None and not answer
@@ -1286,21 +1262,32 @@ class Run(ExitStack):
         if self.ended_early and self.args.eval_every:
             self.keep_if_best()
         say(f"Learning curve: {self.draw_curve()}")
-        summary = score(self.agent, self.args, self.folder, self.amounts)
+        episodes = evaluate(self.agent, self.args)
+        scores = np.array([episode["episodic_return"] for episode in episodes])
+        returns = [row["charts/episodic_return"] for row in self.read_rows() if "charts/episodic_return" in row]
+        say(review(returns, scores.mean(), scores.std() / math.sqrt(len(scores))))
+        if self.first_step or self.args.init_from:
+            with suppress(UsageError, RunError):  # that agent may have been deleted since, or never end an episode here
+                self.compare_with_start(scores)
+        summary = report(episodes, self.args, self.folder, self.amounts)
         summary |= {"global_step": self.global_step, "train_seconds": self.train_seconds}
         with self.replacing("summary.json") as file:
             file.write(json.dumps(summary, indent=2).encode())
-        returns = [row["charts/episodic_return"] for row in self.read_rows() if "charts/episodic_return" in row]
-        say(review(returns, summary["eval_return_mean"], summary["eval_return_std"] / self.args.eval_episodes**0.5))
-        if start := self.folder / f"finished-{self.first_step}.pt" if self.first_step else self.args.init_from:
-            with suppress(UsageError, RunError):  # it may have been deleted since, or never end an episode here
-                compare_with_start(start, summary, self.args)
-        video = show(self.agent, self.args, summary)
+        video = show(self.agent.eval(), self.args, self.folder)
         if self.wandb:
             row = {f"eval/{key}": summary.get(f"eval_{key}_mean") for key in self.args.log_info}
             row |= {"video": sys.modules["wandb"].Video(str(video), format="gif")} if video else {}
             self.wandb.log(row | {"global_step": self.global_step, "eval/episodic_return": summary["eval_return_mean"]})
         return summary
+
+    def compare_with_start(self, scores: np.ndarray) -> None:
+        """Score the trained agent that this run started from on the same episodes. Name it if it is clearly better."""
+        start = self.folder / f"finished-{self.first_step}.pt" if self.first_step else self.args.init_from
+        agent = make_agent(replace(self.args, init_from=str(start), resume=None))
+        before = np.array([episode["episodic_return"] for episode in evaluate(agent, self.args)])
+        mean, error = before.mean(), math.hypot(before.std(), scores.std()) / math.sqrt(len(scores))
+        if mean - scores.mean() > 2 * error + 1e-6 * abs(mean):
+            say(f"The run has ended below its start. The better agent, which scores {digits(mean)}, is {start}")
 
     def draw_curve(self) -> Path:
         """The episodes' return, length and --log-info values. If too few have ended, the reward per step."""
@@ -1331,7 +1318,8 @@ class Run(ExitStack):
         if isinstance(error, KeyboardInterrupt | SystemExit) and (self.folder / "checkpoint.pt").exists():
             command = f"train(Args(resume={str(self.folder)!r}))"  # in a notebook, where there is no file
             if "__file__" in globals():
-                command = shlex.join([sys.executable, __file__, "--resume", str(self.folder)])
+                device = ["--cuda"] if self.args.cuda else []  # a resume does not take it from the run
+                command = shlex.join([sys.executable, __file__, "--resume", str(self.folder), *device])
             say(f"Learning curve: {self.draw_curve()}\nStopped. Continue from the last checkpoint with:\n{command}")
 
     def start_wandb(self) -> None:
@@ -1359,15 +1347,15 @@ class Run(ExitStack):
 # ===================================================== Saved runs =====================================================
 
 
-def folder_of(source: str | Path) -> Path:
+def saved_path(source: Any) -> Path:
+    """A run's folder stands for its checkpoint."""
     path = Path(source).expanduser()
-    return path.parent if path.is_file() else path
+    return path / "checkpoint.pt" if path.is_dir() else path
 
 
 def read_checkpoint(source: str | Path) -> dict[str, Any]:
     """From a run folder or one of its .pt files, in today's format."""
-    path = Path(source).expanduser()
-    path = path / "checkpoint.pt" if path.is_dir() else path
+    path = saved_path(source)
     with refusing(f"{path} is missing, cut short or damaged", Exception), zipfile.ZipFile(path) as archive:
         if archive.testzip():  # torch.load would not notice
             raise zipfile.BadZipFile("a checksum is wrong")
@@ -1489,6 +1477,9 @@ def load_agent(source: str | Path, **settings: Any) -> Agent:
 
 
 # ============================================ Checks and the command line =============================================
+
+OWN_NAMES = {"return", "length", "terminated", "episodic_return", "episodic_length", "reward_per_step", "SPS"}
+OWN_NAMES |= {"learning_rate", "tied_groups", "simulator_steps"}  # a --log-info key would replace one of these metrics
 
 
 class UsageError(ValueError):
@@ -1647,9 +1638,9 @@ def settled(args: Args) -> Args:
         if ours[name] != theirs[name]:
             raise UsageError(f"{flag(name)} {ours[name]} conflicts with the saved run, which has {theirs[name]}")
     source = args.resume or args.evaluate
-    if source and args.run_dir and folder_of(args.run_dir).resolve() != folder_of(source).resolve():
+    if source and args.run_dir and Path(args.run_dir).expanduser().resolve() != saved_path(source).parent.resolve():
         raise UsageError("--resume and --evaluate write to the run's own folder: drop --run-dir, or use --init-from")
-    if args.resume and Path(args.resume).expanduser().is_file() and Path(args.resume).name != "checkpoint.pt":
+    if args.resume and saved_path(args.resume).name != "checkpoint.pt":
         raise UsageError("--resume goes on from the run's checkpoint.pt. For a new run, use --init-from")
     return args
 

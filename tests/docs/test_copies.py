@@ -25,7 +25,7 @@ APART = {
     "centred": [(ppo, trpo), (hybrid,)],
     "fit_critic_first": [(ppo, hybrid), (trpo,)],
 }
-LENGTHS = {grpo: 1730, ppo: 1723, trpo: 1686, hybrid: 1902, ppo_pixels: 1838, grpo_language: 1959}
+LENGTHS = {grpo: 1721, ppo: 1714, trpo: 1677, hybrid: 1893, ppo_pixels: 1827, grpo_language: 1960}
 GROUPS = {name: groups for names, groups in APART.items() for name in names.split()}
 # Where the other two scripts have a name of PPO's, they have its text too, except for these.
 OWN = {
@@ -34,7 +34,7 @@ OWN = {
         CategoricalActor CategoricalActor.__init__ CategoricalActor.forward RunningMoments RunningMoments.__init__
         make_env open_env make_envs seeded play save_video answers make_agent load_agent check_env check_args
         Args.__init__ completed saved_settings Window Window.__init__ gae""",
-    grpo_language: """SCRIPT Args train play update make_env evaluate score show CHECKPOINT_SECONDS Run Run.__init__
+    grpo_language: """SCRIPT Args train play update make_env evaluate show CHECKPOINT_SECONDS Run Run.__init__
         Run.__enter__ Run.restore Run.save Run.is_over Run.record Run.finish Run.draw_curve config_of load_args
         Args.__init__ completed check_args saved_settings settled read_checkpoint""",
 }

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
+    CONSTANT,
     brief,
     checkpoint,
     contents,
@@ -145,7 +146,23 @@ def test_the_best_agent_is_scored_anew_when_the_evaluation_changes(monkeypatch):
     )
     train(ppo, eval_every=1)
     summary = ppo.train(ppo.Args(resume="run", total_timesteps=150, eval_episodes=10))
-    assert (best()["global_step"], best()["best_return"]) == (summary["global_step"], 1)
+    assert best()["global_step"] == summary["global_step"]
+
+
+def test_a_best_agent_that_was_deleted_sets_no_bar(monkeypatch):
+    episode = {"episodic_return": 5, "episodic_length": 1, "terminated": 1}
+    monkeypatch.setattr(ppo, "evaluate", lambda *_: [episode])
+    train(ppo, eval_every=1)
+    Path("run/best.pt").unlink()
+    episode["episodic_return"] = 1
+    summary = ppo.train(ppo.Args(resume="run", total_timesteps=150))
+    assert best()["global_step"] == summary["global_step"]
+
+
+def test_an_observation_that_is_nan_gives_no_score_and_no_action(script, cli):
+    train(script, **toy(script, CONSTANT))
+    status, output, error = cli(script, "--evaluate", "run", "--env-kwargs", '{"fault": "observation", "after": 2}')
+    assert (status, output, "NaN or infinite observation" in error) == (1, "", True)
 
 
 @pytest.mark.parametrize("vectorization", ["sync", "async"])
@@ -161,7 +178,7 @@ def test_log_info_takes_the_mean_at_episode_ends(script, vectorization, cli):
     assert summary["eval_is_success_mean"] == np.mean(np.array(evaluations()[0]["returns"]) >= 3)
     assert "mean is_success" in output
     assert output.splitlines()[-1].startswith("Evaluation: mean return")
-    assert error == "--log-info: no evaluation episode ended with 'sucess' in its info\n"
+    assert ("no episode ended with sucess" in output, "mean sucess" in output, error) == (True, False, "")
 
 
 @pytest.mark.parametrize("reuses_array", [False, True], ids=["left out", "reused array"])

@@ -106,6 +106,13 @@ def test_a_signal_during_evaluation_stops_at_once(script, cli, monkeypatch):
     assert checkpoint()["global_step"] >= 90
 
 
+def test_the_resume_command_of_a_gpu_run_keeps_the_gpu(capsys):
+    train(ppo)
+    run = ppo.Run(ppo.Args(resume="run", cuda=True), None, agent=None)
+    run.say_how_to_resume(None, KeyboardInterrupt(), None)
+    assert capsys.readouterr().out.endswith(" --resume run --cuda\n")
+
+
 @pytest.fixture
 def wandb_here(monkeypatch, tmp_path):
     for name in "WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR":

@@ -94,7 +94,7 @@ def test_mujoco_is_quiet_about_its_own_model_but_not_about_instability(capfd):
 def test_progress_bar_shows_on_a_terminal(script, capsys, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     train(script)
-    assert re.search(r"return \d.*100%.*90/90.*step/s, reward per step \d", capsys.readouterr().err)
+    assert re.search(r"return \d.*100%.*90/90.*step/s", capsys.readouterr().err)
 
 
 def test_a_run_that_fails_in_its_first_iteration_leaves_its_folder_free(script, cli):
