@@ -1561,7 +1561,7 @@ class Run(ExitStack):
             ):
                 raise UsageError(f"--run-dir {self.folder} already holds a run: --resume it, or choose another folder")
             if self.args.track:
-                self.start_wandb()
+                self.open_wandb()
             on_failure.pop_all()
         say(f"Run folder: {self.folder}")
         self.push(self.say_how_to_resume)
@@ -1586,8 +1586,7 @@ class Run(ExitStack):
 
     def drop_later_rows(self) -> None:
         kept = [row for row in self.read_rows() if row["global_step"] <= self.global_step]  # later ones will come again
-        with self.replacing("metrics.jsonl") as file:
-            file.writelines(f"{json.dumps(row)}\n".encode() for row in kept)
+        self.write("metrics.jsonl", "".join(f"{json.dumps(row)}\n" for row in kept))
         if not self.is_over():
             (self.folder / "summary.json").unlink(missing_ok=True)
 
@@ -1597,14 +1596,16 @@ class Run(ExitStack):
             with suppress(ValueError):  # a killed run may have left half a row
                 yield json.loads(line)
 
-    @contextmanager
-    def replacing(self, name: str) -> Iterator[Any]:
-        """Write, then rename, so that a crash or a full disk leaves the old file whole."""
+    def write(self, name: str, content: str | dict[str, Any]) -> None:
+        """Text or a checkpoint. Write, then rename, so that a crash or a full disk leaves the old file whole."""
         with open(self.folder / f"{name}.tmp", "wb") as file:
-            yield file
+            if isinstance(content, str):
+                file.write(content.encode())
+            else:
+                torch.save(tree_map_only(Tensor, Tensor.cpu, content), file)
             file.flush()
             os.fsync(file.fileno())
-        (self.folder / f"{name}.tmp").replace(self.folder / name)
+        Path(file.name).replace(self.folder / name)
 
     def save(self) -> None:
         """The next one waits twenty times as long as this took, so that a large model or a slow disk still trains."""
@@ -1615,10 +1616,8 @@ class Run(ExitStack):
         state |= {"iteration": self.iteration, "global_step": self.global_step, "train_seconds": self.seconds}
         state |= {"wandb_id": self.wandb_id}
         state |= {key: part.state_dict() for key, part in self.parts.items()}
-        with self.replacing("checkpoint.pt") as file:
-            torch.save(tree_map_only(Tensor, Tensor.cpu, state), file)
-        with self.replacing("config.json") as file:
-            file.write(json.dumps(self.config, indent=2).encode())
+        self.write("checkpoint.pt", state)
+        self.write("config.json", json.dumps(self.config, indent=2))
         self.next_save = time.monotonic() + max(CHECKPOINT_SECONDS, 20 * (time.monotonic() - began))
 
     def is_over(self) -> bool:
@@ -1640,12 +1639,12 @@ class Run(ExitStack):
         row |= averages([record.numbers for record in records]) | metrics
         check_finite(self.global_step, **row)
         if is_first_process():
-            self.write(row)
+            self.append(row)
             self.report(row, records)
         wants_to_end = self.on_row is not None and self.on_row(row) in (False,)
         self.ended_early = any(gathered([wants_to_end]))
 
-    def write(self, row: dict[str, float]) -> None:
+    def append(self, row: dict[str, float]) -> None:
         if not (self.next_save or self.args.resume):  # before the first row, so that any folder in use can be resumed
             self.save()
         with open(self.folder / "metrics.jsonl", "a", encoding="utf-8") as file:
@@ -1677,8 +1676,7 @@ class Run(ExitStack):
         summary = score(records, self.args, self.folder)
         summary |= {"global_step": self.global_step, "train_seconds": self.seconds}
         if is_first_process():
-            with self.replacing("summary.json") as file:
-                file.write(json.dumps(summary, indent=2).encode())
+            self.write("summary.json", json.dumps(summary, indent=2))
             self.agent.export(self.folder)  # last, since merging an adapter may run out of memory
             say(f"Model: {self.folder / 'model'}\nLearning curve: {self.draw_curve()}")
         show(records, "Evaluation")
@@ -1703,29 +1701,28 @@ class Run(ExitStack):
         return self.folder / "curve.png"
 
     def say_how_to_resume(self, _: Any, error: BaseException | None, __: Any) -> None:
-        """After Ctrl-C or SIGTERM. A stop is treated as a crash is, so there is nothing to save."""
         if isinstance(error, KeyboardInterrupt | SystemExit) and (self.folder / "checkpoint.pt").exists():
             command = f"train(Args(resume={str(self.folder)!r}))"  # in a notebook, where there is no file
             if "__file__" in globals():
-                device = ["--cuda"] if self.args.cuda else []  # a resume does not take it from the run
-                command = shlex.join([sys.executable, __file__, "--resume", str(self.folder), *device])
+                command = shlex.join([sys.executable, __file__, "--resume", str(self.folder)])
+                command += " --cuda" if self.args.cuda else ""
             say(f"Learning curve: {self.draw_curve()}\nStopped. Continue from the last checkpoint with:\n{command}")
 
-    def start_wandb(self) -> None:
+    def open_wandb(self) -> None:
         import wandb
 
-        project, entity, name = self.args.wandb_project_name, self.args.wandb_entity, self.folder.name
+        entity, project, name = self.args.wandb_entity, self.args.wandb_project_name, self.folder.name
         with refusing("--track cannot start wandb. WANDB_MODE=offline logs locally", wandb.Error):
             self.wandb = wandb.init(entity, project, name=name, id=self.wandb_id, resume="allow", reinit="create_new")
         self.wandb_id = self.wandb.id
         self.wandb.config.update(self.config, allow_val_change=True)
         self.wandb.define_metric("*", step_metric="global_step")
-        self.push(self.finish_wandb)
+        self.push(self.close_wandb)
 
-    def finish_wandb(self, _: Any, error: BaseException | None, __: Any) -> None:
+    def close_wandb(self, _: Any, error: BaseException | None, __: Any) -> None:
         status = getattr(error, "code", int(error is not None))
         try:
-            if status == 128 + signal.SIGTERM:
+            if status == 143:  # SIGTERM
                 self.wandb.mark_preempting()
             self.wandb.finish(status)
         except Exception:  # a signal to the whole job has stopped wandb's own process too
@@ -1753,22 +1750,18 @@ def read_checkpoint(source: str | Path, glance: bool = False) -> dict[str, Any]:
 
 
 def upgraded(saved: dict[str, Any]) -> dict[str, Any]:
-    if saved.get("format_version") == FORMAT_VERSION:
-        return saved
-    with refusing("a run of another release needs old_runs.py from single-file-rl beside this script", ImportError):
-        import old_runs
-    return old_runs.upgraded(sys.modules[__name__], saved)
+    return saved if saved.get("format_version") == FORMAT_VERSION else companion("old_runs:upgraded", saved)
 
 
 def plain_settings(args: Args) -> dict[str, Any]:
-    """The settings as JSON values, even if a program gave paths, NumPy numbers or functions."""
+    """As they are saved: in JSON's types, with each wrapper as its name."""
 
     def plain(value: Any) -> Any:
         if callable(value):
             return f"{value.__module__}:{getattr(value, '__name__', type(value).__name__)}"
         return value.tolist() if hasattr(value, "tolist") else str(value)
 
-    return json.loads(json.dumps({each.name: getattr(args, each.name) for each in fields(args)}, default=plain))
+    return json.loads(json.dumps(vars(args), default=plain))
 
 
 def config_of(args: Args) -> dict[str, Any]:
@@ -1799,6 +1792,11 @@ def load_args(source: str | Path) -> Args:
 
 # ============================================ Checks and the command line =============================================
 
+POSITIVE = """n_groups temperature clip_coef clip_coef_high update_epochs learning_rate max_new_tokens max_turns
+    piece_tokens eval_episodes"""
+NOT_NEGATIVE = "iterations kl_coef ent_coef lora_rank"
+RANGES = {"group_size": (2, math.inf), "seed": (0, 2**32 - 1)}
+
 
 class UsageError(ValueError):
     """The command cannot work as given. Raised before anything is written; exit status 2."""
@@ -1823,40 +1821,44 @@ def check_finite(step: int, /, **values: Any) -> None:
             raise RunError(f"NaN or infinite {name} at step {step}")
 
 
+def companion(name: str, *arguments: Any) -> Any:
+    """Call a function of vector_envs.py or old_runs.py, which gets this script as its first argument."""
+    with refusing(f"this command needs {name.split(':')[0]}.py from single-file-rl beside the script", ImportError):
+        function = pkgutil.resolve_name(name)
+    return function(sys.modules[__name__], *arguments)
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def require(args: Args, valid: str, is_valid: Callable[[float], bool], names: str) -> None:
-    for name in names.split():
-        value = getattr(args, name)
-        if value is not None and not (abs(value) < math.inf and is_valid(value)):
-            raise UsageError(f"{flag(name)} is {value}, but must be a finite number {valid}")
+def require(condition: Any, otherwise: str) -> None:
+    if not condition:
+        raise UsageError(otherwise)
 
 
 def check_args(args: Args) -> None:
-    require(args, "from 0 to 4,294,967,295", lambda x: 0 <= x < 2**32, "seed")
-    require(args, "at least 2", lambda x: x >= 2, "group_size")
-    require(args, "at least 0", lambda x: x >= 0, "iterations kl_coef ent_coef lora_rank")
-    require(args, "above 0", lambda x: x > 0, "n_groups temperature clip_coef clip_coef_high update_epochs")
-    require(args, "above 0", lambda x: x > 0, "learning_rate max_new_tokens max_turns piece_tokens eval_episodes")
+    for name in *POSITIVE.split(), *NOT_NEGATIVE.split(), *RANGES:
+        value, (low, high) = getattr(args, name), RANGES.get(name, (0, math.inf))
+        if value is not None:
+            problem = f"{flag(name)} is {value}, but must be"
+            require(value > 0 or name not in POSITIVE.split(), f"{problem} above 0")
+            require(low <= value <= high and value < math.inf, f"{problem} a finite number from {low} to {high}")
     if args.env_id and (args.task != Args.task or args.test_file):
         raise UsageError(f"--env-id {args.env_id} takes the place of --task and --test-file: give one or the other")
     if args.reward_weights and np.isfinite(args.reward_weights).sum() != len(args.rewards):
         raise UsageError(f"--reward-weights needs a finite number for each of the {len(args.rewards)} --rewards")
     if not args.env_id and json_object(args.env_kwargs, "--env-kwargs"):
         raise UsageError("--env-kwargs needs --env-id")
-    if "" in (args.run_dir, args.resume, args.evaluate, args.task, args.test_file, args.env_id):
-        raise UsageError("a path is empty. Is a shell variable unset?")
-    if args.cuda and not torch.cuda.is_available():
-        raise UsageError("--cuda was given, but torch finds no CUDA device")
+    paths = args.run_dir, args.resume, args.evaluate, args.task, args.test_file, args.env_id
+    require("" not in paths, "a path is empty")
+    require(not args.cuda or torch.cuda.is_available(), "--cuda was given, but torch finds no CUDA device")
 
 
-def load_function(setting: str, name: str | Callable) -> Callable:
-    with refusing(f"{setting} cannot load {name} as module:function", ImportError, AttributeError, ValueError):
+def load_function(option: str, name: Any) -> Callable:
+    with refusing(f"{option} cannot load {name} as module:function", ImportError, AttributeError, ValueError):
         function = name if callable(name) else pkgutil.resolve_name(name)
-        if not callable(function) or function is partial:
-            raise ValueError("that is not a function. To open a run that had a lambda or a partial, give it again")
+        require(callable(function) and function is not partial, "not a function. Give a run's lambda or partial again")
     return function
 
 
@@ -1871,7 +1873,7 @@ def same_path(first: str | Path, second: str | Path) -> bool:
     return Path(first).expanduser().resolve() == Path(second).expanduser().resolve()
 
 
-def saved_settings(given: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
+def inherited(given: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
     """The settings that --resume or --evaluate brings, and the names of those that must not change."""
     free = {"cuda", "piece_tokens", "run_dir", "eval_episodes", "model"}  # the model is known by its weights
     if given.get("resume"):
@@ -1885,14 +1887,14 @@ def saved_settings(given: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
 
 
 def completed(given: dict[str, Any]) -> dict[str, Any]:
-    """Every setting: as it is given, or else as a saved run has it, or else its default."""
+    """Every setting: as given, or else as in a saved run, or else its default."""
     if os.getcwd() not in sys.path:  # where a user's own modules are
         sys.path.append(os.getcwd())
     defaults = {x.name: x.default_factory() if callable(x.default_factory) else x.default for x in fields(Args)}
     if unknown := given.keys() - defaults.keys():
-        raise TypeError(f"Args has no setting {min(unknown)}")
-    is_whole = len(given) == len(defaults)  # such a set must outlive any run that it names
-    settings = given if is_whole else defaults | saved_settings(given)[0] | given
+        raise TypeError(f"Args has no setting {', '.join(unknown)}")
+    saved = inherited(given)[0] if len(given) < len(defaults) else {}  # a whole set must outlive any run that it names
+    settings = defaults | saved | given
     for name, value in settings.items():
         kind: Any = type(defaults[name])
         if issubclass(kind, tuple | Path):  # JSON has neither, and a program may give a single item
@@ -1904,8 +1906,8 @@ def settled(args: Args) -> Args:
     """A checked copy of the settings, with each in the form in which it is saved."""
     args = replace(args)
     check_args(args)
-    inherited, fixed = saved_settings(vars(args))
-    defaults = replace(args, **inherited)
+    brought, fixed = inherited(vars(args))
+    defaults = replace(args, **brought)
     ours, saved = plain_settings(args), plain_settings(defaults)
     for name in sorted(fixed & ours.keys()):
         if ours[name] != saved[name]:
@@ -1929,31 +1931,27 @@ def settled(args: Args) -> Args:
 
 
 def parse_args(argv: list[str]) -> Args:
-    """tyro, with a saved run's settings as the defaults. A switch may also take True or False, as sweeps give it."""
-    usual = vars(Args())
-    switches = {flag(name) for name, value in usual.items() if isinstance(value, bool)}
-    words: list[str] = []
-    for word in argv:
-        if words and words[-1].replace("_", "-") in switches and word.lower() in ("true", "false"):
-            word = f"{words.pop()}={word}"
-        name, _, value = word.replace("_", "-").partition("=")
-        if name in switches and value.lower() in ("true", "false"):
-            word = name if value.lower() == "true" else f"--no-{name[2:]}"
-        words.append(word)
-    changed = {name: value for name, value in vars(tyro.cli(Args, args=words)).items() if value != usual[name]}
-    return tyro.cli(Args, args=words, default=Args(**changed))  # again, for a flag that was given its usual value
+    """tyro, twice, since a flag may bring other defaults. A switch may also take True or False, as sweeps give it."""
+    line = "\0".join(argv)  # no word can hold this character
+    for name in (each.name for each in fields(Args) if isinstance(each.default, bool)):
+        spelling = "(?i)--" + name.replace("_", "[-_]") + "[=\0]"
+        line = re.sub(spelling + "true", flag(name), line)
+        line = re.sub(spelling + "false", flag(f"no_{name}"), line)
+    words = line.split("\0") if argv else []
+    typed = vars(tyro.cli(Args, args=words))
+    defaults = Args(**{name: typed[name] for name in ("paper", "resume", "evaluate", "init_from") if typed.get(name)})
+    return tyro.cli(Args, args=words, default=defaults)
 
 
 def main() -> None:
-    # SIGTERM leaves through the `with` blocks as Ctrl-C does, which close the envs and wandb.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # which leaves through the `with` blocks, as Ctrl-C does
     try:
         train(parse_args(sys.argv[1:]))
     except (UsageError, RunError, gym.error.Error) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(1 if isinstance(error, RunError) else 2)
     except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
+        sys.exit(130)
 
 
 if __name__ == "__main__" and "__file__" in globals():  # pasted into a notebook cell, it only defines things

@@ -988,9 +988,7 @@ def make_envs(args: Args) -> gym.vector.VectorEnv:
     copies = [partial(make_copy, seed) for seed in make_seeds("training", args.num_envs, args.seed)]
     if args.vectorization == "sync":
         return gym.vector.SyncVectorEnv(copies)
-    with refusing("this --vectorization needs vector_envs.py from single-file-rl beside this script", ImportError):
-        import vector_envs
-    return vector_envs.make_envs(sys.modules[__name__], args, copies)
+    return companion("vector_envs:make_envs", args, copies)
 
 
 class FlatEnv(gym.Wrapper):
@@ -1053,8 +1051,7 @@ def flatten_mask(space: gym.Space, mask: Any, ended: bool = False) -> np.ndarray
 
 
 def logged(info: dict, args: Args) -> dict[str, float]:
-    """NaN stands for a key that is left out."""
-    return {key: np.asarray(info.get(key), np.float64).item() for key in args.log_info}
+    return {key: np.asarray(info.get(key), np.float64).item() for key in args.log_info}  # NaN if it is left out
 
 
 def make_seeds(use: str, count: int, *entropy: int) -> list[int]:
@@ -1180,22 +1177,21 @@ def check_copying(args: Args, steps: int = 100) -> None:
 # ===================================================== Evaluation =====================================================
 
 MAX_EPISODE_STEPS = 200_000  # an episode with no time limit that lasts this long is taken for endless
-ENDLESS = "If it never ends, set a time limit, such as --fallback-limit 1000, which --resume takes too"
 
 
-def play(agent: Agent, env: gym.Env, seed: int, args: Args, each_step: Callable = lambda: None) -> dict[str, float]:
-    """One episode, in which nothing is learned. Training's random numbers are left alone."""
+def play(agent: Agent, env: gym.Env, seed: int, args: Args, watch: Callable = lambda: None) -> dict[str, float]:
+    """One episode, in which nothing is learned. `watch` is called after each step."""
     total, length, terminated, truncated = 0.0, 0, False, False
     with seeded(seed):
         observation, info = env.reset(seed=seed)  # an agent with state of its own should forget it here
         while not (terminated or truncated):
             if length == MAX_EPISODE_STEPS and not time_limit(env):
-                raise RunError(f"an evaluation episode has not ended in {length:,} steps. {ENDLESS}")
+                raise RunError(f"an episode has not ended in {length:,} steps. If none does, add --fallback-limit 1000")
             mask = info.get("action_mask") if args.action_mask else None
             action = agent.act(observation, args.eval_deterministic, mask)
             observation, reward, terminated, truncated, info = env.step(action)
             total, length = total + np.asarray(reward).item(), length + 1
-            each_step()
+            watch()
     check_finite(length, evaluation_reward=total)
     return {"episodic_return": total, "episodic_length": length, "terminated": bool(terminated)} | logged(info, args)
 
@@ -1208,15 +1204,15 @@ def evaluate(agent: Agent, args: Args, use: str = "scoring") -> list[dict[str, f
 
 
 def means(episodes: list[dict[str, float]], amounts: set[str]) -> dict[str, float]:
-    """A missing flag counts as 0. A key that has been neither 0 nor 1 joins `amounts`, and counts only where given."""
-    found = {}
+    """A missing flag counts as 0. A key that has shown any other number joins `amounts`, and counts only if given."""
+    result = {}
     for key in episodes[0] if episodes else ():
         given = [episode[key] for episode in episodes if math.isfinite(episode[key])]
         if set(given) - {0, 1}:
             amounts.add(key)
         if count := len(given if key in amounts else episodes):
-            found[key] = math.fsum(given) / count
-    return found
+            result[key] = math.fsum(given) / count
+    return result
 
 
 class Summary(dict[str, float]):
@@ -1226,28 +1222,27 @@ class Summary(dict[str, float]):
 
 
 def report(episodes: list[dict[str, float]], args: Args, folder: Path, amounts: set[str]) -> Summary:
-    """Print an evaluation, and add its settings and every episode's return to the folder's evaluations.jsonl."""
-    mean, returns = means(episodes, amounts), [episode["episodic_return"] for episode in episodes]
+    """Print an evaluation, and add it to evaluations.jsonl."""
+    returns, mean = [episode["episodic_return"] for episode in episodes], means(episodes, amounts)
     spread = 0.0 if math.isclose(min(returns), max(returns)) else float(np.std(returns))
     summary = Summary({f"eval_{key.removeprefix('episodic_')}_mean": value for key, value in mean.items()})
     summary["eval_return_std"], summary.run_dir = spread, folder
-    with suppress(OSError), open(folder / "evaluations.jsonl", "a", encoding="utf-8") as file:  # it may be read-only
-        print(json.dumps({"settings": plain_settings(args), **summary, "returns": returns}), file=file)
-
     endings = f"{mean['terminated']:.0%} terminated, {1 - mean['terminated']:.0%} cut by a time limit"
     say(f"Evaluation: mean length {digits(mean['episodic_length'])} steps, {endings}")
     for key in args.log_info:
         is_given = any(math.isfinite(episode[key]) for episode in episodes)
         say(f"Evaluation: mean {key} {digits(mean[key])}" if is_given else f"Evaluation: no episode ended with {key}")
     say(f"Evaluation: mean return {digits(mean['episodic_return'])} ± {digits(spread)} over {len(returns)} episodes")
+    with suppress(OSError), open(folder / "evaluations.jsonl", "a") as file:  # the folder may be read-only
+        print(json.dumps({"settings": plain_settings(args), **summary, "returns": returns}), file=file)
     return summary
 
 
 def show(agent: Agent, args: Args, folder: Path) -> Path | None:
-    """--render, and --capture-video's file. The agent and its score are safe, so a failure only warns."""
+    """--render, and --capture-video's file. The run's result stands even if they fail."""
     (seed,) = make_seeds("scoring", 1, args.seed)
     try:
-        video = save_video(agent, args, seed, folder / "video.gif") if args.capture_video else None
+        video = film(agent, args, seed, folder / "video.gif") if args.capture_video else None
         if args.render:
             with make_env(args, render_mode="human") as env:
                 play(agent, env, seed, args)
@@ -1257,7 +1252,7 @@ def show(agent: Agent, args: Args, folder: Path) -> Path | None:
         return None
 
 
-def save_video(agent: Agent, args: Args, seed: int, path: Path) -> Path:
+def film(agent: Agent, args: Args, seed: int, path: Path) -> Path:
     with make_env(args, render_mode="rgb_array") as env:
         view = getattr(env.unwrapped, "mujoco_renderer", None)
         if view and view.camera_id == -1:  # the default camera stands still, and a walker soon leaves it
@@ -1266,13 +1261,12 @@ def save_video(agent: Agent, args: Args, seed: int, path: Path) -> Path:
         fps = env.metadata.get("render_fps", 30)
         frames, steps, stride = [], itertools.count(), max(1, round(fps / 25))
 
-        def film() -> None:
+        def shoot() -> None:
             if next(steps) % stride == 0:
                 frames.append(Image.fromarray(np.asarray(env.render())).reduce(2))
 
-        play(agent, env, seed, args, film)
+        play(agent, env, seed, args, shoot)
     frames[0].save(path, save_all=True, append_images=frames[1:], duration=1000 * stride / fps, loop=0)
-    print(f"Video: {path}", file=sys.stderr)
     return path
 
 
@@ -1302,25 +1296,11 @@ def review(returns: list[float], score: float, score_error: float) -> str:
     return text
 
 
-def digits(number: float) -> str:
-    """At least one decimal and three significant digits, and no exponent."""
-    decimals = 2 - math.floor(math.log10(abs(number))) if number else 1
-    return f"{number:.{max(1, decimals)}f}"
-
-
-def say(text: str) -> None:
-    try:
-        with tqdm.external_write_mode():  # above the progress bar
-            print(text, flush=True)
-    except BrokenPipeError:  # the reader, such as `head`, has had enough, which is no reason to stop the run
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
 # =================================================== The run folder ===================================================
 
 FORMAT_VERSION = 5
 CHECKPOINT_SECONDS = 5
-PROGRESS = "global_step", "train_seconds", "first_step", "rise", "wandb_id"  # what `Run` saves of itself
+PROGRESS = "global_step", "train_seconds", "first_step", "rise", "wandb_id"  # what is saved of a Run
 
 
 class Run(ExitStack):
@@ -1347,7 +1327,7 @@ class Run(ExitStack):
             elif any((self.folder / name).exists() for name in ("checkpoint.pt", "config.json", "metrics.jsonl")):
                 raise UsageError(f"--run-dir {self.folder} already holds a run: --resume it, or choose another folder")
             if self.args.track:
-                self.start_wandb()
+                self.open_wandb()
             on_failure.pop_all()
         say(f"Run folder: {self.folder}")
         self.push(self.say_how_to_resume)
@@ -1368,10 +1348,9 @@ class Run(ExitStack):
     def restore(self) -> None:
         saved = read_checkpoint(self.folder)
         total, planned, taken = self.args.total_timesteps, saved["settings"]["total_timesteps"], saved["global_step"]
-        if total < min(planned, taken):
-            raise UsageError(f"--total-timesteps {total} conflicts with the run's {taken} steps so far")
-        if others := {name for name in saved if isinstance(saved[name], dict)} - {"settings", *self.parts}:
-            raise UsageError(f"resuming here would lose the run's {min(others)}: use the program that began it")
+        require(total >= min(planned, taken), f"--total-timesteps {total} conflicts with the {taken} steps so far")
+        lost = {name for name in saved if isinstance(saved[name], dict)} - {"settings", *self.parts}
+        require(not lost, f"resuming here would lose the run's {', '.join(lost)}: use the program that began it")
         for name in self.parts.keys() & saved.keys():
             self.parts[name].load_state_dict(self.parts[name].state_dict() | saved[name])  # it may have gained entries
         vars(self).update({name: saved[name] for name in PROGRESS})
@@ -1379,16 +1358,44 @@ class Run(ExitStack):
             best = make_agent(replace(self.args, evaluate=str(self.folder / "best.pt")))
             self.best_return = means(evaluate(best, self.args, "choosing"), self.amounts)["episodic_return"]
         torch.set_rng_state(saved["random_state"])  # the envs' seeds follow from the run's seed and step
-        kept = [row for row in self.read_rows() if row["global_step"] <= self.global_step]  # later ones will come again
-        with self.replacing("metrics.jsonl") as file:
-            file.writelines(f"{json.dumps(row)}\n".encode() for row in kept)
+        kept = [row for row in self.read_rows() if row["global_step"] <= taken]  # later ones will come again
+        self.write("metrics.jsonl", "".join(f"{json.dumps(row)}\n" for row in kept))
         if not self.is_over():
             if total > planned:
-                self.first_step, self.rise = self.global_step, 0.0
+                self.first_step, self.rise = taken, 0.0
             if total > planned or (self.folder / "summary.json").exists():
-                self.save(f"finished-{self.global_step}.pt")
+                self.save(f"finished-{taken}.pt")
             self.save()  # with any new length, which a stop in the first seconds would lose
             (self.folder / "summary.json").unlink(missing_ok=True)
+
+    def open_wandb(self) -> None:
+        import wandb
+
+        entity, project, name = self.args.wandb_entity, self.args.wandb_project_name, self.folder.name
+        with refusing("--track cannot start wandb. WANDB_MODE=offline logs locally", wandb.Error):
+            self.wandb = wandb.init(entity, project, name=name, id=self.wandb_id, resume="allow", reinit="create_new")
+        self.wandb_id = self.wandb.id
+        self.wandb.config.update(self.config, allow_val_change=True)
+        self.wandb.define_metric("*", step_metric="global_step")
+        self.push(self.close_wandb)
+
+    def close_wandb(self, _: Any, error: BaseException | None, __: Any) -> None:
+        status = getattr(error, "code", int(error is not None))
+        try:
+            if status == 143:  # SIGTERM
+                self.wandb.mark_preempting()
+            self.wandb.finish(status)
+        except Exception:  # a signal to the whole job has stopped wandb's own process too
+            with suppress(Exception):
+                sys.modules["wandb"].teardown()  # or it would fail again at exit, with a traceback
+
+    def say_how_to_resume(self, _: Any, error: BaseException | None, __: Any) -> None:
+        if isinstance(error, KeyboardInterrupt | SystemExit) and (self.folder / "checkpoint.pt").exists():
+            command = f"train(Args(resume={str(self.folder)!r}))"  # in a notebook, where there is no file
+            if "__file__" in globals():
+                command = shlex.join([sys.executable, __file__, "--resume", str(self.folder)])
+                command += " --cuda" if self.args.cuda else ""
+            say(f"Learning curve: {self.draw_curve()}\nStopped. Continue from the last checkpoint with:\n{command}")
 
     def read_rows(self) -> Iterator[dict[str, float]]:
         path = self.folder / "metrics.jsonl"
@@ -1396,14 +1403,16 @@ class Run(ExitStack):
             with suppress(ValueError):  # a killed run may have left half a row
                 yield json.loads(line)
 
-    @contextmanager
-    def replacing(self, name: str) -> Iterator[Any]:
-        """Write, then rename, so that a crash or a full disk leaves the old file whole."""
+    def write(self, name: str, content: str | dict[str, Any]) -> None:
+        """Text or a checkpoint. Write, then rename, so that a crash or a full disk leaves the old file whole."""
         with open(self.folder / f"{name}.tmp", "wb") as file:
-            yield file
+            if isinstance(content, str):
+                file.write(content.encode())
+            else:
+                torch.save(tree_map_only(Tensor, Tensor.cpu, content), file)
             file.flush()
             os.fsync(file.fileno())
-        (self.folder / f"{name}.tmp").replace(self.folder / name)
+        Path(file.name).replace(self.folder / name)
 
     def save(self, name: str = "checkpoint.pt") -> None:
         if not all(tensor.isfinite().all() for tensor in self.agent.state_dict().values()):
@@ -1412,10 +1421,8 @@ class Run(ExitStack):
         state |= {"spaces": self.agent.spaces, "answers": answers(self.agent), "random_state": torch.get_rng_state()}
         state |= {key: getattr(self, key) for key in PROGRESS}
         state |= {key: part.state_dict() for key, part in self.parts.items()}
-        with self.replacing(name) as file:
-            torch.save(tree_map_only(Tensor, Tensor.cpu, state), file)
-        with self.replacing("config.json") as file:
-            file.write(json.dumps(self.config, indent=2).encode())
+        self.write(name, state)
+        self.write("config.json", json.dumps(self.config, indent=2))
         self.saved_at = self.train_seconds
 
     def is_over(self) -> bool:
@@ -1443,17 +1450,15 @@ class Run(ExitStack):
         check_finite(self.global_step, **row)
         if self.saved_at < 0:  # before the first row, so that a folder with anything in it can be resumed
             self.save()
-
         every = self.args.eval_every
         evaluates = every and (self.is_over() or self.global_step // every > (self.global_step - steps) // every)
         try:
             row |= self.keep_if_best() if evaluates else {}
         finally:  # an evaluation that fails or is stopped costs no training
-            with open(self.folder / "metrics.jsonl", "a", encoding="utf-8") as file:
+            with open(self.folder / "metrics.jsonl", "a") as file:
                 print(json.dumps(row), file=file)
             if evaluates or self.train_seconds - self.saved_at > CHECKPOINT_SECONDS:
                 self.save()
-
         if self.wandb:
             self.wandb.log(row)
         if episodes:
@@ -1486,8 +1491,7 @@ class Run(ExitStack):
                 self.compare_with_start(scores)
         summary = report(episodes, self.args, self.folder, self.amounts)
         summary |= {"global_step": self.global_step, "train_seconds": self.train_seconds}
-        with self.replacing("summary.json") as file:
-            file.write(json.dumps(summary, indent=2).encode())
+        self.write("summary.json", json.dumps(summary, indent=2))
         video = show(self.agent.eval(), self.args, self.folder)
         if self.wandb:
             row = {f"eval/{key}": summary.get(f"eval_{key}_mean") for key in self.args.log_info}
@@ -1506,57 +1510,24 @@ class Run(ExitStack):
 
     def draw_curve(self) -> Path:
         """The episodes' return, length and --log-info values. If too few have ended, the reward per step."""
-        import matplotlib.figure
+        from matplotlib.figure import Figure
 
-        rows, keys = list(self.read_rows()), ["episodic_return", "episodic_length", *self.args.log_info]
-        if sum("charts/episodic_return" in row for row in rows) < min(5, len(rows)):
-            keys[0] = "reward_per_step"
-        with matplotlib.rc_context({"font.size": 18, "text.parse_math": False, "axes.grid": True}):
-            figure = matplotlib.figure.Figure((12.8, 3.6 * len(keys)), dpi=125, layout="constrained")
-            for key, axes in zip(keys, figure.subplots(len(keys), sharex=True), strict=True):
-                points = [(row["global_step"], row[f"charts/{key}"]) for row in rows if f"charts/{key}" in row]
-                size = len(points) // 100 + 1  # a long run's rows are averaged, since each may hold a single episode
-                smooth = np.array([np.mean(points[start : start + size], 0) for start in range(0, len(points), size)])
-                axes.plot(*smooth.T, marker=".", linewidth=3)
-                if points and smooth[:, 1].min() < -10 * np.median(abs(smooth[:, 1])) < 0:  # would flatten all the rest
-                    axes.set_yscale("symlog", linthresh=np.median(abs(smooth[:, 1])))
+        rows = list(self.read_rows())
+        has_returns = sum("charts/episodic_return" in row for row in rows) >= min(5, len(rows))
+        keys = ["episodic_return" if has_returns else "reward_per_step", "episodic_length", *self.args.log_info]
+        figure = Figure((8, 2.25 * len(keys)), dpi=200, layout="constrained")
+        for axes, key in zip(figure.subplots(len(keys), sharex=True), keys, strict=True):
+            points = [(row["global_step"], row[f"charts/{key}"]) for row in rows if f"charts/{key}" in row]
+            if points:  # averaged into 100 at most, since each row may hold a single episode
+                steps, values = np.transpose([part.mean(0) for part in np.array_split(points, min(100, len(points)))])
+                axes.plot(steps, values, marker=".")
+                if values.min() < -10 * np.median(abs(values)) < 0:  # a very poor start would flatten the rest
+                    axes.set_yscale("symlog", linthresh=np.median(abs(values)))
                     axes.yaxis.set_major_formatter("{x:,g}")
-                axes.set_ylabel(key.replace("_", " "))
-            axes.set_xlabel("steps of training")
-            axes.xaxis.set_major_formatter("{x:,.0f}")
-            figure.suptitle(f"{self.args.exp_name} on {self.args.env_id}")
-            figure.savefig(self.folder / "curve.png")
+            axes.set_ylabel(key.replace("_", " "), parse_math=False)
+        figure.supxlabel(f"steps of {self.args.exp_name} on {self.args.env_id}", parse_math=False)
+        figure.savefig(self.folder / "curve.png")
         return self.folder / "curve.png"
-
-    def say_how_to_resume(self, _: Any, error: BaseException | None, __: Any) -> None:
-        """After Ctrl-C or SIGTERM. A stop is treated as a crash is, so there is nothing to save."""
-        if isinstance(error, KeyboardInterrupt | SystemExit) and (self.folder / "checkpoint.pt").exists():
-            command = f"train(Args(resume={str(self.folder)!r}))"  # in a notebook, where there is no file
-            if "__file__" in globals():
-                device = ["--cuda"] if self.args.cuda else []  # a resume does not take it from the run
-                command = shlex.join([sys.executable, __file__, "--resume", str(self.folder), *device])
-            say(f"Learning curve: {self.draw_curve()}\nStopped. Continue from the last checkpoint with:\n{command}")
-
-    def start_wandb(self) -> None:
-        import wandb
-
-        project, entity, name = self.args.wandb_project_name, self.args.wandb_entity, self.folder.name
-        with refusing("--track cannot start wandb. WANDB_MODE=offline logs locally", wandb.Error):
-            self.wandb = wandb.init(entity, project, name=name, id=self.wandb_id, resume="allow", reinit="create_new")
-        self.wandb_id = self.wandb.id
-        self.wandb.config.update(self.config, allow_val_change=True)
-        self.wandb.define_metric("*", step_metric="global_step")
-        self.push(self.finish_wandb)
-
-    def finish_wandb(self, _: Any, error: BaseException | None, __: Any) -> None:
-        status = getattr(error, "code", int(error is not None))
-        try:
-            if status == 128 + signal.SIGTERM:
-                self.wandb.mark_preempting()
-            self.wandb.finish(status)
-        except Exception:  # a signal to the whole job has stopped wandb's own process too
-            with suppress(Exception):
-                sys.modules["wandb"].teardown()  # or it would fail again at exit, with a traceback
 
 
 # ===================================================== Saved runs =====================================================
@@ -1572,29 +1543,13 @@ def read_checkpoint(source: str | Path) -> dict[str, Any]:
     """From a run folder or one of its .pt files, in today's format."""
     path = saved_path(source)
     with refusing(f"{path} is missing, cut short or damaged", Exception), zipfile.ZipFile(path) as archive:
-        if archive.testzip():  # torch.load would not notice
-            raise zipfile.BadZipFile("a checksum is wrong")
+        require(not archive.testzip(), "a checksum is wrong")  # torch.load would not notice
         saved = torch.load(path, "cpu", weights_only=True)
     return upgraded(saved)
 
 
 def upgraded(saved: dict[str, Any]) -> dict[str, Any]:
-    if saved.get("format_version") == FORMAT_VERSION:
-        return saved
-    with refusing("a run of another release needs old_runs.py from single-file-rl beside this script", ImportError):
-        import old_runs
-    return old_runs.upgraded(sys.modules[__name__], saved)
-
-
-def plain_settings(args: Args) -> dict[str, Any]:
-    """The settings as JSON values, even if a program gave paths, NumPy numbers or functions."""
-
-    def plain(value: Any) -> Any:
-        if callable(value):
-            return f"{value.__module__}:{getattr(value, '__name__', type(value).__name__)}"
-        return value.tolist() if hasattr(value, "tolist") else str(value)
-
-    return json.loads(json.dumps({each.name: getattr(args, each.name) for each in fields(args)}, default=plain))
+    return saved if saved.get("format_version") == FORMAT_VERSION else companion("old_runs:upgraded", saved)
 
 
 def config_of(args: Args) -> dict[str, Any]:
@@ -1609,16 +1564,57 @@ def config_of(args: Args) -> dict[str, Any]:
 def load_args(source: str | Path) -> Args:
     """The settings of a run's folder, config.json or .pt file, ready to train the same run again in a new folder."""
     if str(source).endswith(".json"):
-        config = json.loads(Path(source).expanduser().read_bytes())
+        config = json.loads(saved_path(source).read_bytes())
         script, version = config.pop("script"), config.pop("versions", {}).get("format", 0)
         saved = upgraded({"format_version": version, "script": script, "settings": config})
     else:
         saved = read_checkpoint(source)
-    defaults = vars(Args())
-    settings = defaults | saved["settings"] | {"run_dir": None, "resume": None, "cuda": False}
-    if saved["script"] != SCRIPT or len(settings) > len(defaults):
-        raise UsageError(f"{source} was written by {saved['script']}.py or an edited copy: open it with that file")
-    return Args(**settings)
+    is_ours = saved["script"] == SCRIPT and saved["settings"].keys() <= vars(Args()).keys()
+    require(is_ours, f"{source} was written by {saved['script']}.py or an edited copy: open it with that file")
+    return Args(**vars(Args()) | saved["settings"] | {"run_dir": None, "resume": None, "cuda": False})
+
+
+def load_agent(source: str | Path, **given: Any) -> Agent:
+    """The trained agent of a run folder or of a .pt file in it. Call `agent.act(observation)` to use it."""
+    with seeded(0):
+        return make_agent(settled(Args(evaluate=str(source), **given))).eval()
+
+
+def make_agent(args: Args) -> Agent:
+    """A new agent, or the saved one that --evaluate, --resume or --init-from names."""
+    with make_env(args) as env:
+        first = torch.tensor(check_env(env, args))
+        agent = Agent(env, args)
+    if source := args.evaluate or args.resume:
+        load_weights(agent, env, read_checkpoint(source), strict=True)
+    elif args.init_from:
+        load_weights(agent, env, read_checkpoint(args.init_from), strict=False)  # it may add a critic, or drop one
+        for name, count in agent.named_buffers():
+            if name in ("return_moments.count", "advantage_moments.count"):
+                count.zero_()  # the new task's rewards may have another size
+        moments = agent.observation_moments
+        moved = ~moments.varies() & (moments.mean != first)  # a constant's new value must not pass for variation
+        moments.mean[moved], moments.std[moved] = first[moved], 1e-30
+    return agent.to("cuda" if args.cuda else "cpu")
+
+
+def load_weights(agent: Agent, env: gym.Env, saved: dict[str, Any], strict: bool) -> None:
+    """Refuses an agent that would not act as it was trained to."""
+    saved = saved if "spaces" in saved else companion("old_runs:fitted", saved, agent, env)
+    for own, here in zip(saved["spaces"], agent.spaces, strict=True):
+        require(own == here, f"the saved agent does not fit this env's spaces: its own {own}, and this one {here}")
+    with refusing("the saved agent does not fit this env's spaces, or this file's networks", RuntimeError):
+        agent.load_state_dict(saved["agent"], strict)
+    for then, now in zip(saved["answers"], answers(agent), strict=False):  # the earliest formats have none
+        agrees = then.shape == now.shape and (then - now).norm() <= 0.01 * then.norm() + 1e-3
+        require(agrees, "that agent has another network or policy: open it with the file that trained it")
+
+
+def describe_spaces(env: gym.Env) -> list[str]:
+    """An agent's output is a share of the actions' range. A wrapper may have flattened actions that have names."""
+    named = isinstance(env.unwrapped.action_space, gym.spaces.Dict | gym.spaces.Tuple)
+    parts = f", made of {describe(env.unwrapped.action_space)}" if named else ""
+    return [f"observes {describe(env.observation_space)}", f"takes {describe(env.action_space, True)}{parts}"]
 
 
 def describe(space: Any, with_bounds: bool = False) -> str:
@@ -1634,13 +1630,6 @@ def describe(space: Any, with_bounds: bool = False) -> str:
     return f"{type(space).__name__}({', '.join(f'{name}={value}' for name, value in facts.items())})"
 
 
-def describe_spaces(env: gym.Env) -> list[str]:
-    """An agent's output is a share of the actions' range. A wrapper may have flattened actions that have names."""
-    named = isinstance(env.unwrapped.action_space, gym.spaces.Dict | gym.spaces.Tuple)
-    parts = f", made of {describe(env.unwrapped.action_space)}" if named else ""
-    return [f"observes {describe(env.observation_space)}", f"takes {describe(env.action_space, True)}{parts}"]
-
-
 @torch.no_grad()
 def answers(agent: Agent) -> list[Tensor]:
     """The policy's outputs for some made-up observations. A file with other layers or another policy gives others."""
@@ -1653,48 +1642,14 @@ def answers(agent: Agent) -> list[Tensor]:
     return [output for output in outputs if output.is_floating_point()]  # rounding could tip a discrete choice
 
 
-def load_weights(agent: Agent, env: gym.Env, saved: dict[str, Any], is_new_run: bool) -> None:
-    """Take over a saved agent, unless it would not act here as it did where it was saved."""
-    if "spaces" not in saved:  # an earlier format, which `upgraded` has read
-        saved = sys.modules["old_runs"].fitted(sys.modules[__name__], saved, agent, env)
-    for own, here in zip(saved["spaces"], agent.spaces, strict=True):
-        if own != here:
-            raise UsageError(f"the saved agent does not fit this env's spaces: its own {own}, and this one {here}")
-    with refusing("the saved agent does not fit this env's spaces, or this file's networks", RuntimeError):
-        agent.load_state_dict(saved["agent"], strict=not is_new_run)  # a new run may add a critic, or drop one
-    for then, now in zip(saved["answers"], answers(agent), strict=False):
-        if then.shape != now.shape or (then - now).norm() > 0.01 * then.norm() + 1e-3:
-            raise UsageError("that agent comes from a file with another network or policy: open it with that one")
-    for name, count in agent.named_buffers():
-        if is_new_run and name in ("return_moments.count", "advantage_moments.count"):
-            count.zero_()  # the new run's rewards may have another size
-
-
-def make_agent(args: Args) -> Agent:
-    """A new agent, or the saved one that --evaluate, --resume or --init-from names."""
-    with make_env(args) as env:
-        first = torch.tensor(check_env(env, args))
-        agent = Agent(env, args)
-    if source := args.evaluate or args.resume:
-        load_weights(agent, env, read_checkpoint(source), is_new_run=False)
-    elif args.init_from:
-        load_weights(agent, env, read_checkpoint(args.init_from), is_new_run=True)
-        moments = agent.observation_moments
-        moved = ~moments.varies() & (moments.mean != first)  # a constant's new value must not pass for variation
-        moments.mean[moved], moments.std[moved] = first[moved], 1e-30
-    return agent.to("cuda" if args.cuda else "cpu")
-
-
-def load_agent(source: str | Path, **settings: Any) -> Agent:
-    """The trained agent of a run folder or of a .pt file in it. Call `agent.act(observation)` to use it."""
-    with seeded(0):
-        return make_agent(settled(Args(evaluate=str(source), **settings))).eval()
-
-
 # ============================================ Checks and the command line =============================================
 
-OWN_NAMES = {"return", "length", "terminated", "episodic_return", "episodic_length", "reward_per_step", "SPS"}
-OWN_NAMES |= {"learning_rate", "tied_groups", "simulator_steps"}  # a --log-info key would replace one of these metrics
+OWN_NAMES = {"return", "length", "episodic_return", "episodic_length", "terminated"}  # no key of --log-info may be one
+OWN_NAMES |= {"SPS", "learning_rate", "reward_per_step", "tied_groups", "simulator_steps"}
+POSITIVE = """total_timesteps num_envs eval_episodes fallback_limit max_memory_gb update_epochs num_minibatches
+    learning_rate hidden_dim init_gain noise_steps num_steps clip_coef max_grad_norm target_kl window num_samples"""
+NOT_NEGATIVE = "eval_every ent_coef vf_coef steer_kl soap_dim bound_coef explore_coef"
+RANGES = {"gamma": (0, 1), "gae_lambda": (0, 1), "init_log_std": (-10, 10), "seed": (0, 2**32 - 1)}
 
 
 class UsageError(ValueError):
@@ -1703,6 +1658,11 @@ class UsageError(ValueError):
 
 class RunError(RuntimeError):
     """The run cannot go on. Its last checkpoint stands; exit status 1."""
+
+
+def require(condition: Any, otherwise: str) -> None:
+    if not condition:
+        raise UsageError(otherwise)
 
 
 @contextmanager
@@ -1714,94 +1674,23 @@ def refusing(problem: str, *errors: type[Exception]) -> Iterator[None]:
         raise UsageError(f"{problem}: {error}") from None
 
 
-def check_finite(step: int, /, **values: Any) -> None:
-    for name, value in values.items():
-        if not np.isfinite(value).all():
-            raise RunError(f"NaN or infinite {name} at step {step}")
+def completed(given: dict[str, Any]) -> dict[str, Any]:
+    """Every setting: as given, or else as in a saved run, or else its default."""
+    if os.getcwd() not in sys.path:  # where a user's own modules are
+        sys.path.append(os.getcwd())
+    defaults = {x.name: x.default_factory() if callable(x.default_factory) else x.default for x in fields(Args)}
+    if unknown := given.keys() - defaults.keys():
+        raise TypeError(f"Args has no setting {', '.join(unknown)}")
+    saved = inherited(given)[0] if len(given) < len(defaults) else {}  # a whole set must outlive any run that it names
+    settings = defaults | saved | given
+    for name, value in settings.items():
+        kind: Any = type(defaults[name])
+        if issubclass(kind, tuple | Path):  # JSON has neither, and a program may give a single item
+            settings[name] = (value,) if kind is tuple and (isinstance(value, str) or callable(value)) else kind(value)
+    return settings
 
 
-def check_env(env: gym.Env, args: Args) -> np.ndarray:
-    """Refuse an env that would be misread, or whose rollouts would be too large. Returns a first flat observation."""
-    space = env.action_space
-    is_box = isinstance(space, gym.spaces.Box) and np.issubdtype(space.low.dtype, np.floating)
-    if not (is_box or isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete | gym.spaces.MultiBinary)):
-        raise UsageError(f"cannot take the actions {space} as they are: try --wrappers mixed_actions:Flat")
-    if is_box and args.action_mask:
-        raise UsageError(f"--action-mask needs discrete actions, not {space}")
-    if args.check_env and (env.has_wrapper_attr("obs_rms") or env.has_wrapper_attr("return_rms")):
-        raise UsageError("drop NormalizeObservation and NormalizeReward: their statistics would be lost after training")
-    if args.evaluate:  # opening a saved agent must not move a real machine
-        return np.zeros(0)
-    unreadable = f"cannot read {env.observation_space}, but --wrappers can change it"
-    with refusing(unreadable, NotImplementedError, ValueError):
-        wrapped = FlatEnv(env, args)
-    with refusing(unreadable, RunError):  # a bug in the env's own reset keeps its traceback
-        first = wrapped.reset(seed=args.seed % 2**30)[0]
-    steps, most = args.num_steps, longest_rollout(env, args) // args.window
-    if steps > most:
-        advice = "use fewer, or raise --max-memory-gb. For images, use ppo_pixels.py"
-        raise UsageError(f"{steps:,} steps in each env pass the limit of {args.max_memory_gb:g} GB: {advice}")
-    return first
-
-
-def longest_rollout(spaces: gym.Env | Agent, args: Args) -> int:
-    """The steps per env that fit --max-memory-gb. The factors are bytes per number, over all its copies."""
-    space = spaces.action_space
-    sizes = [1] * space.low.size if isinstance(space, gym.spaces.Box) else choice_sizes(space)
-    inputs = gym.spaces.flatdim(spaces.observation_space) + mask_size(space, args)
-    weights = args.hidden_dim * (inputs + args.hidden_dim + sum(sizes))
-    sample = 48 * inputs + 20 * args.hidden_dim + 30 * len(sizes) * max(sizes)  # every choice is padded to the widest
-    return max(0, int(1e9 * args.max_memory_gb - 96 * weights) // (sample * args.num_envs * args.num_samples))
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def require(args: Args, valid: str, is_valid: Callable[[float], bool], names: str) -> None:
-    for name in names.split():
-        value = getattr(args, name)
-        if value is not None and not (abs(value) < math.inf and is_valid(value)):
-            raise UsageError(f"{flag(name)} is {value}, but must be a finite number {valid}")
-
-
-def check_args(args: Args) -> None:
-    require(args, "from 0 to 4,294,967,295", lambda x: 0 <= x < 2**32, "seed")
-    require(args, "from -10 to 10", lambda x: -10 <= x <= 10, "init_log_std")
-    require(args, "from 0 to 1", lambda x: 0 <= x <= 1, "gamma gae_lambda")
-    require(args, "at least 0", lambda x: x >= 0, "eval_every ent_coef vf_coef steer_kl soap_dim")
-    require(args, "at least 0", lambda x: x >= 0, "bound_coef explore_coef")
-    require(args, "above 0", lambda x: x > 0, "total_timesteps num_envs eval_episodes fallback_limit max_memory_gb")
-    require(args, "above 0", lambda x: x > 0, "update_epochs num_minibatches learning_rate hidden_dim init_gain")
-    require(args, "above 0", lambda x: x > 0, "num_steps clip_coef max_grad_norm target_kl window noise_steps")
-    require(args, "above 0", lambda x: x > 0, "num_samples")
-    if args.reward_scaling not in ("tanh", "none") and not args.evaluate:
-        load_function("--reward-scaling, which may also be tanh or none,", args.reward_scaling)
-    if args.vectorization not in ("sync", "async"):
-        raise UsageError("a batched env cannot be copied to try actions on: use --vectorization sync")
-    if "" in (args.run_dir, args.resume, args.evaluate, args.init_from):
-        raise UsageError("a path is empty. Is a shell variable unset?")
-    if args.cuda and not torch.cuda.is_available():
-        raise UsageError("--cuda was given, but torch finds no CUDA device")
-
-
-def load_function(setting: str, name: str | Callable) -> Callable:
-    with refusing(f"{setting} cannot load {name} as module:function", ImportError, AttributeError, ValueError):
-        function = name if callable(name) else pkgutil.resolve_name(name)
-        if not callable(function) or function is partial:
-            raise ValueError("that is not a function. To open a run that had a lambda or a partial, give it again")
-    return function
-
-
-def env_keywords(args: Args) -> dict[str, Any]:
-    """--env-kwargs is JSON, or a Python dict, which can hold tuples."""
-    for parse in json.loads, ast.literal_eval:
-        with suppress(ValueError, TypeError, SyntaxError), np.printoptions(legacy="1.25"):  # as plain numbers
-            return {**parse(str(args.env_kwargs))}
-    raise UsageError(f'--env-kwargs must be a JSON object like {{"g": 9.8}}, or plain literals, not {args.env_kwargs}')
-
-
-def saved_settings(given: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
+def inherited(given: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
     """The settings that --resume, --evaluate or --init-from brings, and the names of those that must not change."""
     free = {"cuda", "fallback_limit", "eval_episodes", "eval_deterministic", "log_info", "capture_video", "render"}
     if given.get("resume"):
@@ -1820,73 +1709,150 @@ def saved_settings(given: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
     return {}, set()
 
 
-def completed(given: dict[str, Any]) -> dict[str, Any]:
-    """Every setting: as it is given, or else as a saved run has it, or else its default."""
-    if os.getcwd() not in sys.path:  # where a user's own modules are
-        sys.path.append(os.getcwd())
-    defaults = {x.name: x.default_factory() if callable(x.default_factory) else x.default for x in fields(Args)}
-    if unknown := given.keys() - defaults.keys():
-        raise TypeError(f"Args has no setting {min(unknown)}")
-    is_whole = len(given) == len(defaults)  # such a set must outlive any run that it names
-    settings = given if is_whole else defaults | saved_settings(given)[0] | given
-    for name, value in settings.items():
-        kind: Any = type(defaults[name])
-        if issubclass(kind, tuple | Path):  # JSON has neither, and a program may give a single item
-            settings[name] = (value,) if kind is tuple and (isinstance(value, str) or callable(value)) else kind(value)
-    return settings
+def env_keywords(args: Args) -> dict[str, Any]:
+    """--env-kwargs is JSON, or a Python dict, which can hold tuples."""
+    for parse in json.loads, ast.literal_eval:
+        with suppress(ValueError, TypeError, SyntaxError), np.printoptions(legacy="1.25"):  # as plain numbers
+            return {**parse(str(args.env_kwargs))}
+    raise UsageError(f'--env-kwargs must be a JSON object like {{"g": 9.8}}, or plain literals, not {args.env_kwargs}')
+
+
+def plain_settings(args: Args) -> dict[str, Any]:
+    """As they are saved: in JSON's types, with each wrapper as its name."""
+
+    def plain(value: Any) -> Any:
+        if callable(value):
+            return f"{value.__module__}:{getattr(value, '__name__', type(value).__name__)}"
+        return value.tolist() if hasattr(value, "tolist") else str(value)
+
+    return json.loads(json.dumps(vars(args), default=plain))
 
 
 def settled(args: Args) -> Args:
-    """A checked copy of the settings, with each in the form in which it is saved."""
+    """A checked copy, with each setting in the form in which it is saved."""
     check_args(args)
     args = replace(args, total_timesteps=math.ceil(args.total_timesteps))  # a float only so that 1e6 parses
-    if taken_names := OWN_NAMES.intersection(args.log_info):
-        raise UsageError(f"--log-info {min(taken_names)} would replace a metric of that name: rename it in a wrapper")
-    saved, fixed = saved_settings(vars(args))
+    saved, fixed = inherited(vars(args))
     before, keywords = replace(args, **saved), env_keywords(args)
     if keywords and args.evaluate and args.env_id == before.env_id:
         keywords = env_keywords(before) | keywords
     text = json.dumps(keywords, default=str)
     args.env_kwargs = text if json.loads(text) == keywords else repr(keywords)  # JSON has no tuples
-
     ours, theirs = (plain_settings(each) | {"env_kwargs": env_keywords(each)} for each in (args, before))
     for name in sorted(fixed):
-        if ours[name] != theirs[name]:
-            raise UsageError(f"{flag(name)} {ours[name]} conflicts with the saved run, which has {theirs[name]}")
+        conflict = f"{flag(name)} {ours[name]} conflicts with the saved run, which has {theirs[name]}"
+        require(ours[name] == theirs[name], conflict)
     source = args.resume or args.evaluate
     if source and args.run_dir and Path(args.run_dir).expanduser().resolve() != saved_path(source).parent.resolve():
-        raise UsageError("--resume and --evaluate write to the run's own folder: drop --run-dir, or use --init-from")
+        raise UsageError("--resume and --evaluate write to the run's own folder: leave out --run-dir")
     if args.resume and saved_path(args.resume).name != "checkpoint.pt":
-        raise UsageError("--resume goes on from the run's checkpoint.pt. For a new run, use --init-from")
+        raise UsageError(f"--resume goes on from a run's checkpoint.pt: for {args.resume}, use --init-from")
     return args
 
 
+def check_args(args: Args) -> None:
+    for name in *POSITIVE.split(), *NOT_NEGATIVE.split(), *RANGES:
+        value, (low, high) = getattr(args, name), RANGES.get(name, (0, math.inf))
+        if value is not None:
+            problem = f"{flag(name)} is {value}, but must be"
+            require(value > 0 or name not in POSITIVE.split(), f"{problem} above 0")
+            require(low <= value <= high and value < math.inf, f"{problem} a finite number from {low} to {high}")
+    require("" not in (args.run_dir, args.resume, args.evaluate, args.init_from), "a path is empty")
+    require(not args.cuda or torch.cuda.is_available(), "--cuda was given, but torch finds no CUDA device")
+    for key in args.log_info:
+        require(key not in OWN_NAMES, f"--log-info {key} would replace a metric of that name: rename it in a wrapper")
+    if args.reward_scaling not in ("tanh", "none") and not args.evaluate:
+        load_function("--reward-scaling, which may also be tanh or none,", args.reward_scaling)
+    if args.vectorization not in ("sync", "async"):
+        raise UsageError("a batched env cannot be copied to try actions on: use --vectorization sync")
+
+
+def check_env(env: gym.Env, args: Args) -> np.ndarray:
+    """Refuses an env that cannot be read, acted in or held in memory. Returns a first flat observation."""
+    space: Any = env.action_space
+    is_box = isinstance(space, gym.spaces.Box) and np.issubdtype(space.low.dtype, np.floating)
+    is_discrete = isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete | gym.spaces.MultiBinary)
+    require(is_box or is_discrete, f"cannot act in {space}: try --wrappers mixed_actions:Flat")
+    require(is_discrete or not args.action_mask, f"--action-mask needs discrete actions, not {space}")
+    if args.check_env and (env.has_wrapper_attr("obs_rms") or env.has_wrapper_attr("return_rms")):
+        raise UsageError("drop NormalizeObservation and NormalizeReward: their statistics would not be saved")
+    if args.evaluate:  # opening a saved agent must not move a real machine
+        return np.zeros(0)
+    unreadable = f"cannot read {env.observation_space}, but --wrappers can change it"
+    with refusing(unreadable, NotImplementedError, ValueError):
+        wrapped = FlatEnv(env, args)
+    with refusing(unreadable, RunError):  # a bug in the env's own reset keeps its traceback
+        first = wrapped.reset(seed=args.seed % 2**30)[0]
+    sizes = [1] * space.low.size if is_box else choice_sizes(space)
+    weight_bytes = 96 * args.hidden_dim * (len(first) + args.hidden_dim + sum(sizes))  # over all copies of a number
+    step_bytes = 48 * len(first) + 20 * args.hidden_dim + 30 * len(sizes) * max(sizes)  # padded to the widest choice
+    gigabytes = (weight_bytes + step_bytes * args.window * args.num_steps * args.num_envs * args.num_samples) / 1e9
+    problem = f"this run may need {gigabytes:.3g} GB, over the limit of {args.max_memory_gb:g} GB"
+    advice = "lower --num-envs or --num-steps, or raise --max-memory-gb. For images, use ppo_pixels.py"
+    require(gigabytes <= args.max_memory_gb, f"{problem}: {advice}")
+    return first
+
+
+def check_finite(step: int, /, **values: Any) -> None:
+    for name, value in values.items():
+        if not np.isfinite(value).all():
+            raise RunError(f"NaN or infinite {name} at step {step}")
+
+
+def load_function(option: str, name: Any) -> Callable:
+    with refusing(f"{option} cannot load {name} as module:function", ImportError, AttributeError, ValueError):
+        function = name if callable(name) else pkgutil.resolve_name(name)
+        require(callable(function) and function is not partial, "not a function. Give a run's lambda or partial again")
+    return function
+
+
+def companion(name: str, *arguments: Any) -> Any:
+    """Call a function of vector_envs.py or old_runs.py, which gets this script as its first argument."""
+    with refusing(f"this command needs {name.split(':')[0]}.py from single-file-rl beside the script", ImportError):
+        function = pkgutil.resolve_name(name)
+    return function(sys.modules[__name__], *arguments)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def digits(number: float) -> str:
+    """At least one decimal and three significant digits, and no exponent."""
+    decimals = 2 - math.floor(math.log10(abs(number))) if number else 1
+    return f"{number:.{max(1, decimals)}f}"
+
+
+def say(text: str) -> None:
+    try:
+        with tqdm.external_write_mode():  # above the progress bar
+            print(text, flush=True)
+    except BrokenPipeError:  # the reader, such as `head`, has had enough, which is no reason to stop the run
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def parse_args(argv: list[str]) -> Args:
-    """tyro, with a saved run's settings as the defaults. A switch may also take True or False, as sweeps give it."""
-    usual = vars(Args())
-    switches = {flag(name) for name, value in usual.items() if isinstance(value, bool)}
-    words: list[str] = []
-    for word in argv:
-        if words and words[-1].replace("_", "-") in switches and word.lower() in ("true", "false"):
-            word = f"{words.pop()}={word}"
-        name, _, value = word.replace("_", "-").partition("=")
-        if name in switches and value.lower() in ("true", "false"):
-            word = name if value.lower() == "true" else f"--no-{name[2:]}"
-        words.append(word)
-    changed = {name: value for name, value in vars(tyro.cli(Args, args=words)).items() if value != usual[name]}
-    return tyro.cli(Args, args=words, default=Args(**changed))  # again, for a flag that was given its usual value
+    """tyro, twice, since a flag may bring other defaults. A switch may also take True or False, as sweeps give it."""
+    line = "\0".join(argv)  # no word can hold this character
+    for name in (each.name for each in fields(Args) if isinstance(each.default, bool)):
+        spelling = "(?i)--" + name.replace("_", "[-_]") + "[=\0]"
+        line = re.sub(spelling + "true", flag(name), line)
+        line = re.sub(spelling + "false", flag(f"no_{name}"), line)
+    words = line.split("\0") if argv else []
+    typed = vars(tyro.cli(Args, args=words))
+    defaults = Args(**{name: typed[name] for name in ("paper", "resume", "evaluate", "init_from") if typed.get(name)})
+    return tyro.cli(Args, args=words, default=defaults)
 
 
 def main() -> None:
-    # SIGTERM leaves through the `with` blocks as Ctrl-C does, which close the envs and wandb.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # which leaves through the `with` blocks, as Ctrl-C does
     try:
         train(parse_args(sys.argv[1:]))
     except (UsageError, RunError, gym.error.Error) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(1 if isinstance(error, RunError) else 2)
     except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
+        sys.exit(130)
 
 
 if __name__ == "__main__" and "__file__" in globals():  # pasted into a notebook cell, it only defines things

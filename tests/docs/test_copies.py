@@ -15,28 +15,27 @@ import ppo_pixels
 
 # A name that several scripts define must be identical in all of them, except that each group here has its own form.
 APART = {
-    "SCRIPT Args train check_args PAPER": [(grpo,), (ppo,), (trpo,), (hybrid,)],
+    "SCRIPT Args train check_args PAPER POSITIVE check_env": [(grpo,), (ppo,), (trpo,), (hybrid,)],
     "Rollout Batch make_batch collect_rollouts": [(grpo,), (ppo,), (trpo,), (hybrid,)],
-    "check_env": [(grpo,), (ppo, hybrid), (trpo,)],
     "make_envs": [(grpo,), (ppo, trpo), (hybrid,)],
     "Agent Agent.__init__ mlp update clipped_policy_loss ratio_metrics": [(grpo,), (ppo, trpo, hybrid)],
-    "refocusing running_spread saved_settings": [(grpo,), (ppo, trpo, hybrid)],
-    "Args.__init__ completed longest_rollout": [(grpo, ppo, trpo), (hybrid,)],
+    "refocusing running_spread inherited": [(grpo,), (ppo, trpo, hybrid)],
+    "Args.__init__ completed": [(grpo, ppo, trpo), (hybrid,)],
     "centred": [(ppo, trpo), (hybrid,)],
-    "fit_critic_first": [(ppo, hybrid), (trpo,)],
+    "fit_critic_first NOT_NEGATIVE": [(ppo, hybrid), (trpo,)],
 }
-LENGTHS = {grpo: 1721, ppo: 1714, trpo: 1677, hybrid: 1893, ppo_pixels: 1827, grpo_language: 1960}
+LENGTHS = {grpo: 1693, ppo: 1679, trpo: 1644, hybrid: 1859, ppo_pixels: 1802, grpo_language: 1958}
 GROUPS = {name: groups for names, groups in APART.items() for name in names.split()}
 # Where the other two scripts have a name of PPO's, they have its text too, except for these.
 OWN = {
     ppo_pixels: """SCRIPT Args train Rollout collect_rollouts Batch make_batch minibatches update Agent
         Agent.__init__ Agent.device Agent.forward Agent.act GaussianActor GaussianActor.__init__ GaussianActor.forward
         CategoricalActor CategoricalActor.__init__ CategoricalActor.forward RunningMoments RunningMoments.__init__
-        make_env open_env make_envs seeded play save_video answers make_agent load_agent check_env check_args
-        Args.__init__ completed saved_settings Window Window.__init__ gae""",
+        make_env open_env make_envs seeded play film answers make_agent load_agent check_env check_args
+        Args.__init__ completed inherited Window Window.__init__ gae POSITIVE NOT_NEGATIVE RANGES""",
     grpo_language: """SCRIPT Args train play update make_env evaluate show CHECKPOINT_SECONDS Run Run.__init__
         Run.__enter__ Run.restore Run.save Run.is_over Run.record Run.finish Run.draw_curve config_of load_args
-        Args.__init__ completed check_args saved_settings settled read_checkpoint""",
+        Args.__init__ completed check_args inherited settled read_checkpoint POSITIVE NOT_NEGATIVE RANGES""",
 }
 
 
@@ -80,7 +79,7 @@ def test_shared_code_is_identical():
 def test_the_other_two_scripts_share_what_they_can(other):
     shared = {name: text for name, text in definitions(other).items() if name in DEFINED[ppo]}
     assert {name for name, text in shared.items() if text != DEFINED[ppo][name]} == set(OWN[other].split())
-    assert {"Run.lock", "Run.replacing", "upgraded", "parse_args", "main"} <= shared.keys()
+    assert {"Run.lock", "Run.write", "upgraded", "parse_args", "main"} <= shared.keys()
 
 
 def test_every_script_has_all_of_the_shared_sections(script):

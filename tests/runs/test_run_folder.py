@@ -73,11 +73,11 @@ def test_a_long_curve_is_averaged(monkeypatch):
         env_kwargs="{}",
         num_steps=1,
         num_minibatches=1,
-        total_timesteps=204,
+        total_timesteps=400,
         eval_episodes=1,
     )
     points = [[row["global_step"], row["charts/reward_per_step"]] for row in rows()]
-    pairs = [[(a + b) / 2 for a, b in zip(*points[i : i + 2], strict=True)] for i in range(0, 102, 2)]
+    pairs = [[(a + b) / 2 for a, b in zip(*points[i : i + 2], strict=True)] for i in range(0, 200, 2)]
     assert figures[-1].axes[0].lines[0].get_xydata().tolist() == pairs
 
 
