@@ -1752,8 +1752,8 @@ def settled(args: Args) -> Args:
 
 def check_args(args: Args) -> None:
     for name in *POSITIVE.split(), *NOT_NEGATIVE.split(), *RANGES:
-        value, (low, high) = getattr(args, name), RANGES.get(name, (0, math.inf))
-        if value is not None:
+        low, high = RANGES.get(name, (0, math.inf))
+        if (value := getattr(args, name)) is not None:
             problem = f"{flag(name)} is {value}, but must be"
             require(value > 0 or name not in POSITIVE.split(), f"{problem} above 0")
             require(low <= value <= high and value < math.inf, f"{problem} a finite number from {low} to {high}")
