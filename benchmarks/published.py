@@ -124,7 +124,7 @@ def draw(results: Path) -> Figure:
             means, label = list(map(np.mean, row.values())), who if is_published else f"our {who}, 1M steps"
             panel.barh(places, means, height, color=COLOURS[who], hatch="///" * is_published, ec="white", label=label)
             for place, seeds in zip(places, () if is_published else row.values(), strict=False):
-                panel.plot(seeds, [place] * len(seeds), "k.", markersize=4)
+                panel.plot(seeds, [place] * len(seeds), "k.", markersize=4, clip_on=False)
         panel.set_yticks(range(len(tasks)), tasks)
         panel.set(title=titles[name], ylim=(len(tasks) - 0.5, -0.5))
         panel.legend(loc="upper center", bbox_to_anchor=(0.5, -0.06), ncols=3, fontsize=8, frameon=False)
