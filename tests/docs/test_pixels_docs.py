@@ -62,6 +62,14 @@ def test_an_exported_box_agent_gives_the_same_actions_across_episodes(layout):
     np.testing.assert_allclose(theirs, ours, atol=0.02)  # a pixel that lies halfway may round the other way
 
 
+def test_the_race_and_its_bound_come_from_the_record():
+    results = json.loads(pixel_race.Args.results.read_text())
+    assert pixel_race.table(results) in PAGE
+    (ours,), (peer,) = results["ours"].values(), results["peer"].values()
+    assert (ours["arrived"], peer["arrived"]) == (True, False)
+    assert f"more than {peer['seconds'] // ours['seconds']:.0f} times sooner" in PAGE
+
+
 def test_the_race_table_marks_a_side_that_was_stopped():
     result = {"seconds": 1234.4, "steps": 5000, "score": 9.3, "arrived": False, "goal": 18}
     assert "| `ppo_pixels.py`, when stopped | 7 | 1,234 | 5,000 | 9.3 |" in pixel_race.table({"ours": {"7": result}})
