@@ -3,7 +3,7 @@
     python benchmarks/language_speed.py --cases "64 tokens" "64 tokens, TRL"
 
 Each case is a fresh process with one thread. The learning rate is too small to change the model, so it keeps sampling
-long, varied completions, which is the dearest case. The first iteration warms up, and counts only for the memory.
+long, varied completions, which is the dearest case. Of four iterations, the first counts only for the memory.
 """
 
 import json
@@ -29,11 +29,11 @@ from language_learning import HERE, read, write
 sys.path.insert(0, str(HERE.parent))
 import grpo_language as language
 
-COMMON = "--learning-rate 1e-12 --iterations 2 --eval-episodes 2 --rewards __main__:variety --run-dir run"
+COMMON = "--learning-rate 1e-12 --iterations 4 --eval-episodes 2 --rewards __main__:variety --run-dir run"
 CASES = {
-    "20 tokens": "--iterations 3",
-    "20 tokens, two processes": "--iterations 3",
-    "20 tokens, TRL": "--iterations 3",
+    "20 tokens": "",
+    "20 tokens, two processes": "",
+    "20 tokens, TRL": "",
     "64 tokens": "--max-new-tokens 64",
     "64 tokens, TRL": "--max-new-tokens 64",
     "256 tokens": "--max-new-tokens 256",
