@@ -87,7 +87,7 @@ class RlGames:
         settings["params"]["config"] |= envs | {"device": "cpu", "train_dir": self.logs.name}
         runner = Runner()
         runner.load(settings)
-        # Without the runner's torch.compile, whose start alone would outlast a race.
+        # Without the runner's torch.compile, which on a CPU takes seconds to start and makes no step faster.
         self.agent = runner.algo_factory.create(runner.algo_name, base_name="run", params=runner.params)
 
     def learn(self, total_timesteps: int, callback: Any) -> None:
